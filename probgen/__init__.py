@@ -1,0 +1,41 @@
+"""VAEs and diffusion models as one hierarchical VAE in Pyro.
+
+Names are imported on first use, so that the command line starts without torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from probgen.algorithms.bound import Estimate as Estimate
+    from probgen.algorithms.training.history import History as History
+    from probgen.algorithms.training.loop import fit as fit
+    from probgen.families.ddpm import DDPM as DDPM
+    from probgen.families.loading import load as load
+    from probgen.families.vae import VAE as VAE
+    from probgen.families.vae import HierarchicalVAE as HierarchicalVAE
+    from probgen.maths.schedule import Schedule as Schedule
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "DDPM": "families.ddpm",
+    "Estimate": "algorithms.bound",
+    "HierarchicalVAE": "families.vae",
+    "History": "algorithms.training.history",
+    "Schedule": "maths.schedule",
+    "VAE": "families.vae",
+    "fit": "algorithms.training.loop",
+    "load": "families.loading",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'probgen' has no attribute {name!r}")
+    return getattr(import_module(f"probgen.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

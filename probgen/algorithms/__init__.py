@@ -1,0 +1,1 @@
+"""Functions of a chain: training, sampling, the bound, and files on disk."""

@@ -1,0 +1,1 @@
+"""The tuned training path behind `probgen.fit`."""

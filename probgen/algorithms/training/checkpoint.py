@@ -1,0 +1,117 @@
+"""Saving a run as it goes, so that the same call resumes it."""
+
+import json
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from probgen.algorithms import files
+from probgen.algorithms.training.history import History
+from probgen.algorithms.training.run import Run
+from probgen.algorithms.training.sources import ArraySource, Source
+from probgen.chains.chain import Chain
+from probgen.chains.diffusion import DiffusionChain
+
+SECONDS_BETWEEN = 10.0
+MOST_TIME_SHARE = 0.02
+
+
+class Checkpoint:
+    """The file `checkpoint.safetensors` in a folder, tied to one model, data set and settings."""
+
+    def __init__(
+        self, folder: files.PathLike, chain: Chain, sources: list[Source], settings: dict[str, Any]
+    ) -> None:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        self.path = files.check_writable(Path(folder) / "checkpoint.safetensors")
+        self.identity = {
+            "model": _model_digest(chain),
+            "data": [_data_digest(source) for source in sources],
+            **settings,
+        }
+        self.due = time.monotonic() + SECONDS_BETWEEN
+        self.saved = files.read(self.path, "checkpoint") if self.path.exists() else None
+        if self.saved is not None:
+            before = self.saved[0]["identity"]
+            if changed := [key for key, now in self.identity.items() if before.get(key) != now]:
+                raise ValueError(
+                    f"The checkpoint in {folder} is of a run with another {', '.join(changed)}. "
+                    "Repeat that run's call to resume it, or give this one a folder of its own."
+                )
+
+    @property
+    def seed(self) -> int | None:
+        """The seed that the saved run used, which was drawn at random if it was given none."""
+        return None if self.saved is None else self.saved[0]["seed"]
+
+    def restore(self, run: Run, steps: int | None) -> None:
+        """Put the saved run, if there is one, into a new run and the global generators."""
+        if self.saved is None:
+            return
+        (contents, tensors), self.saved = self.saved, None
+        if steps is not None and steps < (done := contents["history"]["steps"]):
+            raise ValueError(
+                f"The checkpoint in {self.path.parent} is at step {done}, past steps={steps}. Ask "
+                "for at least that many, or give this run a folder of its own."
+            )
+        run.chain.load_state_dict(_under("model", tensors))
+        for name, live in run.optimizer.tensors().items():
+            live.copy_(tensors[f"optimizer.{name}"])
+        run.best = _under("best", tensors)
+        run.optimizer.updates, run.optimizer.usual_norm = contents["optimizer"]
+        run.history, run.recent = History(**contents["history"]), contents["recent"]
+        run.objective.bfloat16 &= contents["bfloat16"]
+        run.plan()
+        torch.set_rng_state(tensors["generator.cpu"])
+        if run.chain.like.is_cuda and "generator.cuda" in tensors:
+            torch.cuda.set_rng_state(tensors["generator.cuda"], run.chain.like.device)
+
+    def save(self, run: Run) -> None:
+        """Write the run as it stands between two steps."""
+        start = time.monotonic()
+        generators = {"cpu": torch.get_rng_state()}
+        if run.chain.like.is_cuda:
+            generators["cuda"] = torch.cuda.get_rng_state(run.chain.like.device)
+        groups = {
+            "model": run.chain.state_dict(),
+            "optimizer": run.optimizer.tensors(),
+            "best": run.best,
+            "generator": generators,
+        }
+        contents = {
+            "identity": self.identity,
+            "seed": run.seed,
+            "history": asdict(run.history),
+            "recent": run.recent,
+            "optimizer": [run.optimizer.updates, run.optimizer.usual_norm],
+            "bfloat16": run.objective.bfloat16,
+        }
+        tensors = {f"{key}.{name}": v for key, group in groups.items() for name, v in group.items()}
+        files.write(self.path, "checkpoint", contents, tensors)
+        now = time.monotonic()
+        self.due = now + max(SECONDS_BETWEEN, (now - start) / MOST_TIME_SHARE)
+
+
+def _under(group: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    prefix = f"{group}."
+    return {name.removeprefix(prefix): v for name, v in tensors.items() if name.startswith(prefix)}
+
+
+def _model_digest(chain: Chain) -> str:
+    """Identify a model by everything but the values of its weights."""
+    weights = [
+        (name, p.shape, str(p.dtype), p.requires_grad) for name, p in chain.named_parameters()
+    ]
+    betas = {"betas": chain.schedule.betas} if isinstance(chain, DiffusionChain) else {}
+    return files.digest(json.dumps([chain.options, weights]), betas)
+
+
+def _data_digest(source: Source) -> str:
+    if not isinstance(source, ArraySource):
+        return "a DataLoader"  # It may give other rows on every pass.
+    context = {} if source.context is None else {"context": source.context}
+    return files.digest("", {"x": source.x, **context})

@@ -1,0 +1,235 @@
+"""`fit`: reading its options, and driving a run to its end."""
+
+import math
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from numbers import Real
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+from tqdm.auto import tqdm
+
+from probgen.algorithms.files import PathLike
+from probgen.algorithms.training.checkpoint import Checkpoint
+from probgen.algorithms.training.history import History
+from probgen.algorithms.training.objectives import Objective, PyroObjective, check_objective
+from probgen.algorithms.training.optimizer import default_rate
+from probgen.algorithms.training.run import Run
+from probgen.algorithms.training.sources import (
+    MOST_HELD_OUT,
+    Rows,
+    Source,
+    Transform,
+    open_source,
+    to_internal,
+)
+from probgen.chains.chain import Chain
+from probgen.chains.diffusion import DiffusionChain
+from probgen.checks import positive, whole
+from probgen.seeding import check_seed, seeded
+
+
+def fit(
+    model: Chain,
+    data: Any,
+    context: Any = None,
+    *,
+    validation: Any = None,
+    steps: int | None = None,
+    max_seconds: float | None = None,
+    batch_size: int | None = None,
+    lr: float | None = None,
+    objective: str = "elbo",
+    samples: int = 1,
+    loss: Any = None,
+    transform: Transform | None = None,
+    learn_units: bool = True,
+    bfloat16: bool = True,
+    device: Any = None,
+    progress: bool = True,
+    checkpoint: PathLike | None = None,
+    seed: int | None = None,
+) -> History:
+    """Train a model in place, and leave it with the averaged weights that validated best.
+
+    Args:
+        data: A tensor, array or numeric DataFrame, rows first, or a DataLoader of x or
+            (x, context).
+        context: A label or covariates, one per row or one for all.
+        validation: Rows to validate on (with contexts, a pair), or the share of the data to hold
+            out. By default a tenth, up to 4096 rows. With 0, the training rows serve.
+        steps: Run exactly this many steps, rather than until the validation loss stops falling.
+        max_seconds: Stop after about this long at the latest.
+        batch_size: Rows per step. A DataLoader keeps its own.
+        lr: Adam's learning rate before the first plateau. By default it suits the widest layer.
+        objective: "elbo", or for a DDPM "noise", the simplified loss.
+        samples: Draws of the latents (of the step and its noise, in a DDPM) per row and step.
+        loss: A Pyro ELBO to train on, through the Pyro pair, in place of the closed form.
+        transform: Applied to each batch in the data's units, such as `torch.bernoulli`.
+        learn_units: Whether an untrained model that has no units takes them from the data.
+            Pass False if its networks were trained elsewhere, on the data as it is.
+        bfloat16: Whether a large VAE's networks may train in bfloat16, where the CPU has it.
+        device: Where to train, and to leave the model. By default it trains on CUDA if there
+            is one, and then goes back where it was.
+        progress: Whether to show a progress line on standard error.
+        checkpoint: A folder in which to save the run as it goes. The same call resumes it.
+    """
+    started = time.monotonic()
+    if not isinstance(model, Chain):
+        raise ValueError(f"fit takes a probgen model and then data, got {type(model).__name__}.")
+    steps = None if steps is None else whole("steps", steps)
+    deadline = math.inf if max_seconds is None else started + positive("max_seconds", max_seconds)
+    samples = whole("samples", samples)
+    check_objective(model, objective, loss, samples)
+    batch_size = _batch_size(model, data, batch_size)
+    trained = [p for p in model.parameters() if p.requires_grad]
+    lr = default_rate(trained) if lr is None else positive("lr", lr)
+    seed = None if seed is None else check_seed(seed)
+    target = _device(model, device)
+
+    source = open_source(model, data, context, transform, "data")
+    train, held = _hold_out(source, validation, steps is not None or max_seconds is not None)
+    saver = None
+    if checkpoint is not None:
+        share = float(validation) if isinstance(validation, Real) else None
+        settings = {"batch_size": batch_size, "lr": lr, "objective": objective, "seed": seed}
+        settings |= {"samples": samples, "loss": type(loss).__name__, "validation": share}
+        saver = Checkpoint(checkpoint, model, [source, held], settings)
+        seed = seed if saver.seed is None else saver.seed
+    if seed is None:
+        seed = int(torch.randint(2**62, (), device="cpu"))
+
+    with seeded(seed, target):
+        # Before the units are set, so that bad validation rows leave the model as it was.
+        held_out = held.gather(MOST_HELD_OUT if held is train else math.inf)
+        if learn_units and model.untrained:
+            _learn_units(model, source)
+        with _on(model, target, stay=device is not None), model.mode(training=True):
+            goal = (
+                Objective(model, objective, samples, bfloat16)
+                if loss is None
+                else PyroObjective(model, loss)
+            )
+            run = Run(goal, to_internal(model, held_out), batch_size, lr, seed)
+            with run.optimizer.attached():
+                if saver is not None:
+                    saver.restore(run, steps)
+                batches = train.batches(batch_size, seed, run.history.steps, internal=goal.internal)
+                try:
+                    _drive(run, batches, steps, deadline, saver, progress)
+                finally:
+                    run.finish()
+
+    run.history.seconds = time.monotonic() - started
+    _report(run.history)
+    return run.history
+
+
+def _drive(
+    run: Run,
+    batches: Iterator[Rows],
+    steps: int | None,
+    deadline: float,
+    saver: Checkpoint | None,
+    progress: bool,
+) -> None:
+    history = run.history
+    options: dict[str, Any] = {"desc": "fit", "unit": " steps", "mininterval": 0.5}
+    with tqdm(total=steps, initial=history.steps, disable=not progress, **options) as bar:
+        history.stopped = "converged" if steps is None else "steps"
+        while not run.converged if steps is None else history.steps < steps:
+            run.step(next(batches))
+            bar.update()
+            if history.steps == run.next_check:
+                run.check()
+                bar.set_postfix_str(f"best validation loss {history.best_loss:.4f}", refresh=False)
+            now = time.monotonic()
+            if now >= deadline:
+                history.stopped = "max_seconds"
+                break
+            if saver is not None and now >= saver.due:
+                saver.save(run)
+    if saver is not None:
+        saver.save(run)
+
+
+def _batch_size(model: Chain, data: Any, given: int | None) -> int:
+    if isinstance(data, DataLoader):
+        if given is not None:
+            raise ValueError("A DataLoader has its own batch size. Leave batch_size= out.")
+        given = data.batch_size
+    if given is not None:
+        return whole("batch_size", given)
+    if len(model.shape) == 3:
+        return 64
+    # A diffusion's gradient, from one step per row, is far noisier than a VAE's.
+    return 256 if isinstance(model, DiffusionChain) else 128
+
+
+def _device(model: Chain, given: Any) -> torch.device:
+    if given is None:
+        idle_gpu = model.like.is_cpu and torch.cuda.is_available()
+        return torch.device("cuda") if idle_gpu else model.like.device
+    try:
+        return torch.empty(0, device=given).device
+    except (RuntimeError, AssertionError) as error:
+        reason = str(error).splitlines()[0]
+        raise ValueError(f'Cannot use the device {given!r} ({reason}). Try "cpu".') from None
+
+
+@contextmanager
+def _on(model: Chain, device: torch.device, *, stay: bool) -> Iterator[None]:
+    home = model.like.device
+    model.to(device)
+    try:
+        yield
+    finally:
+        if not stay:
+            model.to(home)
+
+
+def _hold_out(source: Source, validation: Any, limited: bool) -> tuple[Source, Source]:
+    """Return the rows to train on and those to validate on, which may be the same."""
+    if validation is not None and not isinstance(validation, Real):
+        pair = isinstance(validation, tuple) and len(validation) == 2
+        x, context = validation if pair else (validation, None)
+        if source.chain.contexts.width and context is None and not isinstance(x, DataLoader):
+            raise ValueError("This model is conditional, so pass validation=(x, context).")
+        return source, open_source(source.chain, x, context, source.transform, "validation")
+    share = None if validation is None else float(validation)
+    if share is not None and not 0 <= share < 1:
+        raise ValueError(
+            f"validation must be rows, or a share from 0 to below 1, got {validation}."
+        )
+    train, held = source.split(share)
+    if held is None and share != 0 and not limited:
+        raise ValueError(
+            "fit cannot hold out rows to tell when to stop: there are fewer than 10, or the "
+            "DataLoader has a sampler of its own. Pass validation=, or set steps=."
+        )
+    return train, held or train
+
+
+def _learn_units(model: Chain, source: Source) -> None:
+    if not model.space.units.is_set:
+        model.space.learn((x for x, _ in source.once()), source.columns)
+    if model.contexts.units is not None and not model.contexts.units.is_set:
+        model.contexts.learn((c for _, c in source.once()), source.context_columns)
+
+
+def _report(history: History) -> None:
+    if history.best_step == 0:
+        raise FloatingPointError(
+            "The validation loss was never finite. Check that the validation rows are in the "
+            "data's units and that your networks cannot overflow, or try a smaller lr=."
+        )
+    if history.skipped:
+        warnings.warn(
+            f"fit skipped {len(history.skipped)} of {history.steps} steps, first at step "
+            f"{history.skipped[0]}, because the loss or its gradient was not finite. The weights "
+            "are unharmed. If it happens often, try a smaller lr=.",
+            stacklevel=3,
+        )

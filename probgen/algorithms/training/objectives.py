@@ -1,0 +1,127 @@
+"""What `fit` minimises, and how it gets a gradient."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pyro
+import torch
+from pyro.infer import ELBO, Trace_ELBO, TraceMeanField_ELBO
+from torch import Tensor, nn
+
+from probgen.algorithms.chunks import chunk_rows, pieces, take
+from probgen.algorithms.training.sources import Rows
+from probgen.chains.chain import Chain
+from probgen.chains.diffusion import DiffusionChain
+from probgen.chains.learned import LearnedChain
+from probgen.checks import one_of
+
+# Below this many multiply-adds a step, casting to bfloat16 costs more than it saves.
+BFLOAT16_WORK = 30_000_000
+# bfloat16 keeps two or three digits, so it serves while the decoder's noise is well above that.
+BFLOAT16_FINEST_SCALE = 0.05
+
+
+class Objective:
+    """The closed-form loss: the mean over a batch of internal rows of the chain's cost.
+
+    Attributes:
+        internal: Whether `gradient` takes internal rows, or rows in the data's units.
+        offset: What turns the mean cost into the data's units.
+        bfloat16: Whether the networks run in bfloat16 while training.
+    """
+
+    internal = True
+
+    def __init__(self, chain: Chain, name: str, samples: int, bfloat16: bool) -> None:
+        self.chain, self.samples, self.bfloat16 = chain, samples, bfloat16
+        self.parameters: Sequence[nn.Parameter] = [p for p in chain.parameters() if p.requires_grad]
+        self.cost, self.offset = chain.cost, -chain.space.units.log_jacobian
+        if name == "noise":
+            assert isinstance(chain, DiffusionChain)
+            self.cost, self.offset = chain.simple_cost, 0.0
+
+    def gradient(self, rows: Rows) -> tuple[float, Sequence[Tensor]]:
+        """Return a batch's loss and its gradient."""
+        x, context = repeated(rows, self.samples)
+        if self.bfloat16:
+            with torch.autocast("cpu", torch.bfloat16):
+                loss = self.cost(x, context).mean()
+        else:
+            loss = self.cost(x, context).mean()
+        gradients = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
+        return loss.item() + self.offset, gradients
+
+    def evaluate(self, rows: Rows) -> float:
+        """Return the loss of internal rows, in full precision."""
+        x, context = rows
+        parts = pieces(len(x), chunk_rows(self.chain))
+        costs = torch.cat([self.cost(x[some], take(context, some)) for some in parts])
+        return costs.double().mean().item() + self.offset
+
+    def choose_precision(self, batch_size: int) -> None:
+        """Give up bfloat16 for good, unless this is a large, coarse VAE on a CPU that has it.
+
+        A denoiser never uses it: early in the chain the noise is smaller than bfloat16's rounding.
+        """
+        chain = self.chain
+        if not isinstance(chain, LearnedChain) or chain.like.dtype != torch.float32:
+            self.bfloat16 = False
+            return
+        work = batch_size * self.samples * sum(p.numel() for p in self.parameters)
+        scales, free = chain.decoder_log_scale().exp(), chain.space.units.free
+        coarse = bool(((scales if free is None else scales[free]) > BFLOAT16_FINEST_SCALE).all())
+        self.bfloat16 &= chain.like.is_cpu and has_bfloat16() and work >= BFLOAT16_WORK and coarse
+
+
+class PyroObjective(Objective):
+    """A Pyro ELBO of the user's, on the model's Pyro pair. Validation stays in closed form."""
+
+    internal = False
+
+    def __init__(self, chain: Chain, loss: Any) -> None:
+        super().__init__(chain, "elbo", 1, bfloat16=False)
+        self.loss = loss
+        self.pair: tuple[Any, Any] = (chain.model, chain.guide)
+        # One step per row is right only for an estimator that is linear in the log density.
+        # Importance weights, as in RenyiELBO, need the whole chain.
+        if isinstance(chain, DiffusionChain) and type(loss) in (Trace_ELBO, TraceMeanField_ELBO):
+            self.pair = (chain.step_model, chain.step_guide)
+
+    def gradient(self, rows: Rows) -> tuple[float, Sequence[Tensor]]:
+        for p in self.parameters:
+            p.grad = None
+        with pyro.validation_enabled(False):  # The rows are checked already.
+            total = self.loss.loss_and_grads(*self.pair, *rows)
+        n = len(rows[0])
+        gradients = [torch.zeros_like(p) if p.grad is None else p.grad / n for p in self.parameters]
+        return total / n, gradients
+
+
+def check_objective(chain: Chain, objective: str, loss: Any, samples: int) -> None:
+    """Raise ValueError unless these options of `fit` make sense together."""
+    one_of("objective", objective, ("elbo", "noise"))
+    if objective == "noise" and not isinstance(chain, DiffusionChain):
+        raise ValueError('objective="noise" is for a DDPM. Train a VAE on the default, "elbo".')
+    if loss is not None and not isinstance(loss, ELBO):
+        raise ValueError(f"loss must be a Pyro ELBO, such as Trace_ELBO(), got {loss!r}.")
+    if loss is not None and (objective != "elbo" or samples != 1):
+        raise ValueError(
+            "loss= replaces objective= and samples=, so leave those out. For several samples, "
+            "give the ELBO num_particles=."
+        )
+    if not any(p.requires_grad for p in chain.parameters()):
+        raise ValueError("The model has no weights to train. Unfreeze some, or use an nn.Module.")
+
+
+def has_bfloat16() -> bool:
+    """Whether this CPU multiplies bfloat16 matrices in hardware."""
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+def repeated(rows: Rows, times: int) -> Rows:
+    """Return each row that many times in a row."""
+    if times == 1:
+        return rows
+    x, context = rows
+    context = None if context is None else context.repeat_interleave(times, 0)
+    return x.repeat_interleave(times, 0), context

@@ -1,0 +1,205 @@
+"""Where training rows come from: an array or a DataLoader, less the rows held out."""
+
+import copy
+import itertools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, RandomSampler, SequentialSampler, Subset
+
+from probgen.algorithms.chunks import take
+from probgen.chains.chain import Chain
+from probgen.space.arrays import check_finite, column_names
+
+Rows = tuple[Tensor, Tensor | None]  # Data and contexts.
+Transform = Callable[[Tensor], Any]
+
+HELD_OUT_SHARE = 0.1
+MOST_HELD_OUT = 4096
+
+
+class Source(ABC):
+    """Rows with their contexts. They are in their own units until `batches` maps them."""
+
+    columns: list[str | int] | None = None
+    context_columns: list[str | int] | None = None
+
+    def __init__(self, chain: Chain, transform: Transform | None, what: str) -> None:
+        self.chain, self.transform, self.what = chain, transform, what
+
+    @abstractmethod
+    def once(self) -> Iterator[Rows]:
+        """Yield every row once, transformed and checked."""
+
+    @abstractmethod
+    def split(self, share: float | None) -> tuple["Source", "Source | None"]:
+        """Return the rows to train on, and those held out if any can be."""
+
+    @abstractmethod
+    def batches(self, size: int, seed: int, start: int, *, internal: bool) -> Iterator[Rows]:
+        """Yield training batches without end, from batch number `start`."""
+
+    def gather(self, most: float = math.inf) -> Rows:
+        """Return the rows in one piece, stopping once there are `most`."""
+        xs, cs, n = [], [], 0
+        for x, c in self.once():
+            xs.append(x)
+            cs.append(c)
+            if (n := n + len(x)) >= most:
+                break
+        return torch.cat(xs), None if cs[0] is None else torch.cat(cs)  # type: ignore[arg-type]
+
+    def _prepared(self, x: Tensor) -> Tensor:
+        if self.transform is not None:
+            x = self.chain.space.read(self.transform(x), "What transform returned")
+        self.chain.space.check(x, self.what, training=True)
+        return x
+
+    def _mapped(self, rows: Rows, internal: bool) -> Rows:
+        return to_internal(self.chain, rows) if internal else rows
+
+
+class ArraySource(Source):
+    """Rows in memory. `index` says which of them are this source's, so none are copied."""
+
+    def __init__(
+        self, chain: Chain, data: Any, context: Any, transform: Transform | None, what: str
+    ) -> None:
+        super().__init__(chain, transform, what)
+        self.columns, self.context_columns = column_names(data), column_names(context)
+        self.x = chain.space.read(data, what).detach()
+        check_finite(self.x, what, chain.space.columns or self.columns)
+        if transform is None:
+            chain.space.likelihood.check(self.x, training=True)
+        context = chain.contexts.read_rows(context, len(self.x))
+        self.context = None if context is None else context.detach().to(self.x.device)
+        self.index: Tensor | None = None
+
+    def once(self) -> Iterator[Rows]:
+        if self.index is None and self.transform is None:
+            yield self.x, self.context
+            return
+        for index in self._own().split(1024):
+            yield self._rows(index)
+
+    def split(self, share: float | None) -> tuple[Source, Source | None]:
+        train, held = split_indices(len(self.x), share)
+        if len(held) == 0:
+            return self, None
+        return self._subset(train), self._subset(held)
+
+    def batches(self, size: int, seed: int, start: int, *, internal: bool) -> Iterator[Rows]:
+        if self.transform is not None or not internal:
+            indices = shuffled(self._own(), size, seed, start)
+            return (self._mapped(self._rows(index), internal) for index in indices)
+        # Map and move everything once, so that a batch is a single lookup.
+        x, context = to_internal(self.chain, (self.x, self.context))
+        indices = shuffled(self._own().to(x.device), size, seed, start)
+        return ((x.index_select(0, index), take(context, index)) for index in indices)
+
+    def _own(self) -> Tensor:
+        return torch.arange(len(self.x), device=self.x.device) if self.index is None else self.index
+
+    def _rows(self, index: Tensor) -> Rows:
+        x = self.x.index_select(0, index)
+        return x if self.transform is None else self._prepared(x), take(self.context, index)
+
+    def _subset(self, index: np.ndarray) -> Source:
+        subset = copy.copy(self)
+        subset.index = torch.from_numpy(index).to(self.x.device)
+        return subset
+
+
+class LoaderSource(Source):
+    """A DataLoader of x, (x,) or (x, context). An unconditional model ignores the contexts."""
+
+    def __init__(
+        self, chain: Chain, loader: DataLoader[Any], transform: Transform | None, what: str
+    ) -> None:
+        super().__init__(chain, transform, what)
+        self.loader = loader
+
+    def once(self) -> Iterator[Rows]:
+        empty = True
+        for batch in self.loader:
+            x, *rest = batch if isinstance(batch, tuple | list) else (batch,)
+            x = self._prepared(self.chain.space.read(x, f"A batch of {self.what}").detach())
+            context = rest[0] if rest and self.chain.contexts.width else None
+            empty = False
+            yield x, self.chain.contexts.read_rows(context, len(x))
+        if empty:
+            raise ValueError(
+                f"The DataLoader of {self.what} gave no batches. It must be one that can be read "
+                "again and again, with at least one batch each time (check drop_last=)."
+            )
+
+    def split(self, share: float | None) -> tuple[Source, Source | None]:
+        loader = self.loader
+        # Any other sampler has its own idea of which rows to use, so it is left alone.
+        plain = type(loader.sampler) in (SequentialSampler, RandomSampler)
+        if not plain or loader.batch_size is None:
+            return self, None
+        train, held = split_indices(len(loader.dataset), share)  # type: ignore[arg-type]
+        if len(held) == 0:
+            return self, None
+        drop_last = loader.drop_last and len(train) >= loader.batch_size
+        return self._subset(train, shuffle=True, drop_last=drop_last), self._subset(held)
+
+    def batches(self, size: int, seed: int, start: int, *, internal: bool) -> Iterator[Rows]:
+        while True:
+            yield from (self._mapped(rows, internal) for rows in self.once())
+
+    def _subset(self, index: np.ndarray, **options: Any) -> Source:
+        kept = ("batch_size", "num_workers", "collate_fn", "pin_memory", "worker_init_fn")
+        kept += ("timeout", "prefetch_factor", "persistent_workers", "multiprocessing_context")  # type: ignore[assignment]
+        options |= {name: getattr(self.loader, name) for name in kept}
+        loader = DataLoader(Subset(self.loader.dataset, index.tolist()), **options)
+        return LoaderSource(self.chain, loader, self.transform, self.what)
+
+
+def open_source(
+    chain: Chain, data: Any, context: Any, transform: Transform | None, what: str
+) -> Source:
+    """Return the source for whatever the user passed."""
+    if not isinstance(data, DataLoader):
+        return ArraySource(chain, data, context, transform, what)
+    if context is not None:
+        raise ValueError("With a DataLoader, leave context= out and have it yield (x, context).")
+    return LoaderSource(chain, data, transform, what)
+
+
+def to_internal(chain: Chain, rows: Rows) -> Rows:
+    """Map rows and their contexts to what the networks take."""
+    return chain.internal(rows[0]), chain.contexts.encode(rows[1], chain.like)
+
+
+def split_indices(n: int, share: float | None) -> tuple[np.ndarray, np.ndarray]:
+    """Return the rows to train on and to hold out.
+
+    They do not depend on the run's seed, so a second `fit` on the same data never validates on
+    rows that the first trained on.
+    """
+    if share is None:
+        held = min(int(n * HELD_OUT_SHARE), MOST_HELD_OUT)
+    else:
+        held = min(math.ceil(n * share), n - 1)
+    order = np.random.default_rng(0).permutation(n)
+    return np.sort(order[held:]), np.sort(order[:held])
+
+
+def shuffled(index: Tensor, size: int, seed: int, start: int) -> Iterator[Tensor]:
+    """Yield full batches from one shuffled pass after another, as a function of seed and step."""
+    n = len(index)
+    passes = math.ceil(64 * size / n)  # Shuffled together, to spread the cost of shuffling.
+    per_block = passes * n // size
+    first, skip = divmod(start, per_block)
+    for block in itertools.count(first):
+        rng = np.random.default_rng([seed, block])
+        order = rng.permuted(np.tile(np.arange(n), (passes, 1)), axis=1).ravel()[: per_block * size]
+        yield from index[torch.from_numpy(order).to(index.device)].view(-1, size)[skip:]
+        skip = 0

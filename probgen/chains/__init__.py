@@ -1,0 +1,1 @@
+"""The top-down chain, and the conditionals that each family gives it."""

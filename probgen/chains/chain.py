@@ -1,0 +1,232 @@
+"""The hierarchical VAE that every family is.
+
+With levels z_1 (next to the data) to z_L, both the model and the guide run from the top down:
+
+    p(x, z) = p(z_L) p(z_{L-1} | z_L) ... p(z_1 | z_2) p(x | z_1)
+    q(z | x) = q(z_L | x) q(z_{L-1} | z_L, x) ... q(z_1 | z_2, x)
+
+The guide shares the model's order because `TraceMeanField_ELBO` takes a KL site by site, which
+is right only if both sides of each site are conditioned on the same levels.
+
+Methods named `p_*` and `q_*`, and `cost`, work in internal coordinates with an encoded context.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import pyro
+import torch
+from pyro import poutine
+from pyro.distributions import TorchDistribution
+from pyro.distributions.util import is_validation_enabled
+from torch import Tensor, nn
+
+from probgen.chains import store
+from probgen.chains.observation import Observation
+from probgen.checks import positive, whole
+from probgen.space.context import ContextSpace
+from probgen.space.rows import RowSpace
+
+
+class Batch(NamedTuple):
+    """The arguments of a Pyro model or guide, read and checked."""
+
+    observed: Tensor | None  # In the data's units.
+    context: Tensor | None  # Encoded.
+    beta: float
+
+
+class Chain(nn.Module, ABC):
+    """A top-down chain of conditionals, with its Pyro `model` and `guide`.
+
+    Attributes:
+        depth: L, the number of latent levels.
+        beta: The weight of the KL terms in training.
+        like: An empty tensor with the networks' device and dtype.
+        options: What the model was built with, every default filled in, as files keep it.
+    """
+
+    like: Tensor
+    observed_site: str
+
+    def __init__(
+        self, space: RowSpace, contexts: ContextSpace, depth: int, beta: float = 1.0
+    ) -> None:
+        super().__init__()
+        self.space, self.contexts, self.depth = space, contexts, depth
+        self.beta = positive("beta", beta, or_zero=True)
+        self.register_buffer("like", torch.empty(0), persistent=False)
+        self.options: dict[str, Any] = {}
+        self._first_weights: int | None = None
+
+    # What each family supplies.
+
+    @abstractmethod
+    def site(self, level: int) -> str:
+        """Return the name of a level's sample site."""
+
+    @abstractmethod
+    def p_top(self) -> TorchDistribution:
+        """Return p(z_L)."""
+
+    @abstractmethod
+    def p_level(self, level: int, above: Tensor, context: Tensor | None) -> TorchDistribution:
+        """Return p(z_level | z_{level + 1})."""
+
+    @abstractmethod
+    def p_data(self, z_1: Tensor, context: Tensor | None) -> Observation:
+        """Return p(x | z_1)."""
+
+    @abstractmethod
+    def q_evidence(self, x: Tensor, context: Tensor | None) -> Any:
+        """Return whatever the guide needs of x, worked out once for all levels."""
+
+    @abstractmethod
+    def q_level(
+        self, level: int, above: Tensor | None, evidence: Any, context: Tensor | None
+    ) -> TorchDistribution:
+        """Return q(z_level | z_{level + 1}, x). At the top there is nothing above."""
+
+    @abstractmethod
+    def cost(self, x: Tensor, context: Tensor | None) -> Tensor:
+        """Return one unbiased draw of minus the bound per row, with KL terms weighted by beta."""
+
+    def weights(self, *, of_guide: bool) -> Iterator[tuple[str, nn.Parameter]]:
+        """Return the weights that the model, or the guide, depends on."""
+        return iter(()) if of_guide else self.named_parameters()
+
+    # The Pyro pair.
+
+    def model(
+        self,
+        x: Any = None,
+        context: Any = None,
+        *,
+        size: int | None = None,
+        beta: float | None = None,
+    ) -> Tensor:
+        """The Pyro model p(x, z), with one site per level inside the plate "rows".
+
+        Args:
+            x: Rows in the data's units, or None to generate them.
+            context: A label or covariates, one per row or one for all.
+            size: The length of the data set, when x is a minibatch of it. With no x, the
+                number of rows to generate.
+            beta: The weight of the KL terms in this call, to anneal them.
+        """
+        with self.rows(x, context, size, beta, guide=False) as batch:
+            with weighted(batch.beta):
+                z_1 = self._draw_from_prior(batch.context)
+            p = self.p_data(z_1, batch.context)
+            return pyro.sample(self.observed_site, p, obs=batch.observed)
+
+    def guide(
+        self,
+        x: Any = None,
+        context: Any = None,
+        *,
+        size: int | None = None,
+        beta: float | None = None,
+    ) -> Tensor:
+        """The Pyro guide q(z | x), which returns z_1. It takes the arguments of `model`."""
+        with self.rows(x, context, size, beta, guide=True) as batch, weighted(batch.beta):
+            if batch.observed is None:
+                return self._draw_from_prior(batch.context)
+            evidence = self.q_evidence(self.internal(batch.observed), batch.context)
+            z = None
+            for level in range(self.depth, 0, -1):
+                z = pyro.sample(self.site(level), self.q_level(level, z, evidence, batch.context))
+            assert z is not None
+            return z
+
+    def _draw_from_prior(self, context: Tensor | None) -> Tensor:
+        z = pyro.sample(self.site(self.depth), self.p_top())
+        for level in range(self.depth - 1, 0, -1):
+            z = pyro.sample(self.site(level), self.p_level(level, z, context))
+        return z
+
+    @contextmanager
+    def rows(
+        self, x: Any, context: Any, size: int | None, beta: float | None, *, guide: bool
+    ) -> Iterator[Batch]:
+        """Begin a Pyro model or guide: register weights, read arguments and open the plate."""
+        store.register(self.weights(of_guide=guide), type(self).__name__.lower())
+        # Values are checked under Pyro's switch, as its own are: a check waits for the GPU.
+        check = is_validation_enabled()
+        n = size = None if size is None else whole("size", size)
+        if x is not None:
+            x = self.space.read(x).to(self.like.device)
+            n = len(x)
+            if check:
+                self.space.check(x, training=True)
+        c = self.contexts.read(context, n, check=check)
+        n = n or (1 if c is None else c.shape[-2])
+        if size is not None and size < n:
+            raise ValueError(
+                f"size is the length of the whole data set, but {size} is less than the {n} rows "
+                "of x. Pass len(data), or leave it out if x is all the data."
+            )
+        beta = self.beta if beta is None else positive("beta", beta, or_zero=True)
+        # Only the subsample's length matters: it makes Pyro scale the batch by size / n.
+        subsample = torch.arange(n, device=self.like.device)
+        with pyro.plate("rows", size or n, subsample=subsample):
+            yield Batch(x, self.contexts.encode(c, self.like), beta)
+
+    # Shared by the algorithms.
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of one row."""
+        return self.space.shape
+
+    def internal(self, x: Tensor) -> Tensor:
+        """Map rows from the data's units to internal coordinates, on the model's device."""
+        return self.space.units.to_internal(x.to(self.like.device), self.like.dtype)
+
+    def read(self, x: Any, context: Any, *, training: bool = False) -> tuple[Tensor, Tensor | None]:
+        """Return a user's rows and their contexts, checked but still in their own units."""
+        x = self.space.read(x)
+        self.space.check(x, training=training)
+        return x, self.contexts.read_rows(context, len(x))
+
+    @contextmanager
+    def mode(self, *, training: bool) -> Iterator[None]:
+        """Switch gradients, dropout and batch statistics on or off, for one block only."""
+        before = [(module, module.training) for module in self.modules()]
+        self.train(training)
+        try:
+            with torch.set_grad_enabled(training):
+                yield
+        finally:
+            for module, was_training in before:
+                module.training = was_training
+
+    def mark_untrained(self) -> None:
+        """Remember the weights as built, to tell later whether anything has trained them."""
+        self._first_weights = self._checksum()
+
+    @property
+    def untrained(self) -> bool:
+        """Whether no `fit`, SVI, loop of the user's or loading has touched the weights."""
+        return self._first_weights is not None and self._first_weights == self._checksum()
+
+    def _checksum(self) -> int:
+        # Summing bit patterns is exact, so it is the same on every device and after double().
+        return sum(int(p.detach().float().view(torch.int32).sum()) for p in self.parameters())
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self._first_weights = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        store.forget(self)
+        return super().__getstate__()
+
+
+def weighted(beta: float) -> AbstractContextManager[Any]:
+    """Scale the log densities of the sites inside by beta."""
+    if beta == 1:
+        return nullcontext()
+    return poutine.scale(scale=beta) if beta > 0 else poutine.mask(mask=False)

@@ -1,0 +1,136 @@
+"""The chain of a VAE: Gaussian levels, with a learned guide.
+
+The encoder reads x once and gives a Gaussian for every level. The top level's is the guide
+there. Below, the guide is the product of the encoder's Gaussian and the level's prior, as in a
+ladder VAE (Sonderby et al., 2016); the exact posterior of a linear hierarchy has that form.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from pyro.distributions import TorchDistribution
+from torch import Tensor, nn
+
+from probgen.chains.chain import Chain
+from probgen.chains.latents import normal
+from probgen.chains.observation import Observation, log_likelihood
+from probgen.maths import gaussian
+from probgen.networks.calling import Network, call
+from probgen.space.context import ContextSpace
+from probgen.space.rows import RowSpace
+
+Moments = tuple[Tensor, ...]  # A mean and a log-variance.
+
+
+class Terms(NamedTuple):
+    """One draw of the bound's terms, per row: bound = reconstruction - prior - sum(levels)."""
+
+    reconstruction: Tensor
+    prior: Tensor
+    levels: list[Tensor]  # The KL of z_1, z_2, ..., z_{L-1}.
+
+
+class LearnedChain(Chain):
+    """Levels of sizes `latent_dims`, from the one next to the data upwards."""
+
+    observed_site = "x"
+
+    def __init__(
+        self,
+        space: RowSpace,
+        contexts: ContextSpace,
+        latent_dims: tuple[int, ...],
+        encoder: Network,
+        decoder: Network,
+        priors: Sequence[nn.Module],
+        scale: float | None,
+        beta: float,
+    ) -> None:
+        super().__init__(space, contexts, len(latent_dims), beta)
+        self.latent_dims, self.fixed_scale = latent_dims, scale
+        self.encoder, self.decoder, self.priors = encoder, decoder, nn.ModuleList(priors)
+        learned = space.likelihood.has_scale and scale is None
+        # Half the data's spread, so that the latents are worth using from the first step.
+        self.log_scale = nn.Parameter(torch.full(space.shape, math.log(0.5))) if learned else None
+
+    def site(self, level: int) -> str:
+        return f"z_{level}"
+
+    def p_top(self) -> TorchDistribution:
+        zeros = self.like.new_zeros(self.latent_dims[-1])
+        return _distribution((zeros, zeros))
+
+    def p_level(self, level: int, above: Tensor, context: Tensor | None) -> TorchDistribution:
+        return _distribution(self._prior(level, above, context))
+
+    def p_data(self, z_1: Tensor, context: Tensor | None) -> Observation:
+        return Observation(self.space, self._decode(z_1, context), self.decoder_log_scale())
+
+    def q_evidence(self, x: Tensor, context: Tensor | None) -> list[Moments]:
+        n, shape = len(self.shape), (sum(self.latent_dims),)
+        both = call(self.encoder, "encoder", x, n, None, context, shape=shape, pair=True)
+        if self.depth == 1:
+            return [both]
+        return list(zip(*(part.split(self.latent_dims, -1) for part in both), strict=True))
+
+    def q_level(
+        self, level: int, above: Tensor | None, evidence: list[Moments], context: Tensor | None
+    ) -> TorchDistribution:
+        if above is None:
+            return _distribution(evidence[-1])
+        prior = self._prior(level, above, context)
+        return _distribution(gaussian.product(*prior, *evidence[level - 1]))
+
+    def terms(self, x: Tensor, context: Tensor | None, draws: int | None = None) -> Terms:
+        """Draw from the guide, and return the bound's terms with every KL in closed form.
+
+        Each has shape (N,), or (draws, N) for several draws that share one encoding.
+        """
+        evidence = self.q_evidence(x, context)
+        q = evidence[-1] if draws is None else tuple(v.expand(draws, -1, -1) for v in evidence[-1])
+        top, z, levels = gaussian.standard_kl(*q).sum(-1), _draw(q), list[Tensor]()
+        for level in range(self.depth - 1, 0, -1):
+            p = self._prior(level, z, context)
+            q = gaussian.product(*p, *evidence[level - 1])
+            levels.insert(0, gaussian.kl(*q, *p).sum(-1))
+            z = _draw(q)
+        loc = self._decode(z, context)
+        return Terms(log_likelihood(self.space, x, loc, self.decoder_log_scale()), top, levels)
+
+    def cost(self, x: Tensor, context: Tensor | None) -> Tensor:
+        reconstruction, prior, levels = self.terms(x, context)
+        kl = sum(levels, prior)
+        return (kl if self.beta == 1 else self.beta * kl) - reconstruction
+
+    def weights(self, *, of_guide: bool) -> Iterator[tuple[str, nn.Parameter]]:
+        parts = ("encoder.", "priors.") if of_guide else ("decoder.", "priors.", "log_scale")
+        named = self.named_parameters(remove_duplicate=False)
+        return ((name, p) for name, p in named if name.startswith(parts))
+
+    def decoder_log_scale(self) -> Tensor:
+        """Return the log of the decoder's scale in internal coordinates (empty if it has none)."""
+        if self.log_scale is not None:
+            return self.log_scale
+        if self.fixed_scale is None:
+            return self.like
+        return self.space.units.log_scale_inside(self.fixed_scale, self.like)
+
+    def _prior(self, level: int, above: Tensor, context: Tensor | None) -> Moments:
+        network, shape = self.priors[level - 1], (self.latent_dims[level - 1],)
+        role = f"prior of level {level}"
+        return call(network, role, above, 1, None, context, shape=shape, pair=True)
+
+    def _decode(self, z_1: Tensor, context: Tensor | None) -> Tensor:
+        return call(self.decoder, "decoder", z_1, 1, None, context, shape=self.shape)[0]
+
+
+def _distribution(moments: Moments) -> TorchDistribution:
+    mean, logvar = moments
+    return normal(mean, (logvar / 2).exp(), 1)
+
+
+def _draw(moments: Moments) -> Tensor:
+    mean, logvar = moments
+    return torch.addcmul(mean, (logvar / 2).exp(), torch.randn_like(mean))

@@ -1,0 +1,51 @@
+"""p(x | z) as a distribution over rows in the data's own units."""
+
+from typing import Any
+
+import torch
+from pyro.distributions import TorchDistribution
+from torch import Tensor
+from torch.distributions import constraints
+
+from probgen.maths.tensors import sum_cells
+from probgen.space.rows import RowSpace
+
+
+class Observation(TorchDistribution):
+    """The likelihood of a row, given the decoder's output in internal coordinates."""
+
+    arg_constraints: dict[str, Any] = {}  # noqa: RUF012
+
+    def __init__(self, space: RowSpace, loc: Tensor, log_scale: Tensor) -> None:
+        self.space, self._loc, self._log_scale = space, loc, log_scale
+        batch = loc.shape[: loc.ndim - len(space.shape)]
+        super().__init__(batch, torch.Size(space.shape), validate_args=False)
+
+    @property
+    def support(self) -> constraints.Constraint:
+        return constraints.independent(self.space.likelihood.support, len(self.event_shape))
+
+    @property
+    def mean(self) -> Tensor:
+        mean = self.space.likelihood.mean(self._loc, self._log_scale)
+        return self.space.to_data(mean, draws=False)
+
+    def expand(self, batch_shape: Any, _instance: Any = None) -> "Observation":
+        loc = self._loc.expand(torch.Size(batch_shape) + self.event_shape)
+        return Observation(self.space, loc, self._log_scale)
+
+    @torch.no_grad()
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        loc = self._loc.expand(self._extended_shape(sample_shape))
+        return self.space.to_data(self.space.likelihood.sample(loc, self._log_scale))
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        x = self.space.units.to_internal(value, self._loc.dtype)
+        internal = log_likelihood(self.space, x, self._loc, self._log_scale)
+        return self.space.to_data_density(internal, value)
+
+
+def log_likelihood(space: RowSpace, x: Tensor, loc: Tensor, log_scale: Tensor) -> Tensor:
+    """Return log p(x | z) per row, in internal coordinates."""
+    cells = space.likelihood.log_prob(x, loc, log_scale)
+    return sum_cells(cells, len(space.shape), space.units.free)

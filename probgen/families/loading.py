@@ -1,0 +1,59 @@
+"""Opening a saved model."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from probgen.algorithms import files
+from probgen.families.base import Family
+from probgen.families.ddpm import BETAS, DDPM
+from probgen.families.vae import VAE, HierarchicalVAE
+from probgen.maths.schedule import Schedule
+
+FAMILIES: dict[str, Any] = {kind.family: kind for kind in (DDPM, VAE, HierarchicalVAE)}
+
+
+def load(path: files.PathLike, *, device: Any = "cpu", **networks: Any) -> Family:
+    """Open a file that `model.save` wrote.
+
+    Args:
+        device: Where to put the model.
+        networks: A file holds weights but no code. If the model was built with the user's own
+            networks, pass ones of the same architecture by the same names (`network=`,
+            `encoder=`, `decoder=`, `priors=`). The saved weights are loaded into them.
+    """
+    contents, tensors = files.read(path, "model")
+    if sorted(networks) != sorted(needed := contents["own_networks"]):
+        call = ", ".join(["path", *(f"{name}=..." for name in needed)])
+        built = f"your own {' and '.join(needed)}, which a file holds only the weights of"
+        raise ValueError(
+            f"{path} was built with {built if needed else 'built-in networks only'}. "
+            f"Open it in Python with probgen.load({call})."
+        )
+    options = contents["options"]
+    if BETAS in tensors:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "This schedule stops short")  # Said when built.
+            options["schedule"] = Schedule(tensors.pop(BETAS))
+    # Any seed will do: it only keeps the discarded first weights off the global generator.
+    model: Family = FAMILIES[contents["family"]](**options, **networks, seed=0)
+    _check_fits(model, tensors, path)
+    model.to(device, getattr(torch, contents["dtype"]))
+    model.load_state_dict(tensors)
+    model.space.columns, model.contexts.columns = contents["columns"], contents["context_columns"]
+    return model
+
+
+def _check_fits(model: nn.Module, tensors: dict[str, Tensor], path: files.PathLike) -> None:
+    """Refuse a mismatch before loading, which would change the user's network halfway."""
+    built = {name: tuple(v.shape) for name, v in model.state_dict().items()}
+    saved = {name: tuple(v.shape) for name, v in tensors.items()}
+    for name in sorted(built | saved):
+        if built.get(name) != saved.get(name):
+            raise ValueError(
+                f"The network does not match {path}: {name} is {saved.get(name, 'absent')} in the "
+                f"file and {built.get(name, 'absent')} in the network. Pass a network of the "
+                "architecture that was saved."
+            )

@@ -1,0 +1,1 @@
+"""Pure mathematics: schedules, Gaussian divergences and observation likelihoods."""

@@ -1,0 +1,31 @@
+"""Univariate Gaussians, given by mean and log-variance. Everything here is elementwise."""
+
+import torch
+from torch import Tensor
+
+
+def variance_kl(log_ratio: Tensor) -> Tensor:
+    """Return KL(N(0, r) || N(0, 1)) = (r - 1 - log r) / 2, from log r."""
+    # Near r = 1 the plain form cancels to rounding noise.
+    return (log_ratio.expm1() - log_ratio) / 2
+
+
+def standard_kl(mean: Tensor, logvar: Tensor) -> Tensor:
+    """Return KL(N(mean, exp(logvar)) || N(0, 1))."""
+    return torch.addcmul(variance_kl(logvar), mean, mean, value=0.5)
+
+
+def kl(mean_q: Tensor, logvar_q: Tensor, mean_p: Tensor, logvar_p: Tensor) -> Tensor:
+    """Return KL(q || p), which is unchanged by the map that makes p standard."""
+    return standard_kl((mean_q - mean_p) * (-logvar_p / 2).exp(), logvar_q - logvar_p)
+
+
+def product(
+    mean_a: Tensor, logvar_a: Tensor, mean_b: Tensor, logvar_b: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return the mean and log-variance of the normalised product of two densities.
+
+    Precisions add, and each mean counts by its share of the precision.
+    """
+    share_b = (logvar_a - logvar_b).sigmoid()
+    return mean_a + share_b * (mean_b - mean_a), -torch.logaddexp(-logvar_a, -logvar_b)

@@ -1,0 +1,94 @@
+"""Residual MLPs, for rows that are not images."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import silu
+
+from probgen.networks.steps import StepFeatures
+
+
+def join(x: Tensor, context: Tensor | None) -> Tensor:
+    """Append the context, if there is one, to flat rows."""
+    return x if context is None else torch.cat([x, context], -1)
+
+
+def zeroed(layer: nn.Module) -> nn.Module:
+    """Make a layer start by putting out zeros."""
+    for parameter in layer.parameters():
+        nn.init.zeros_(parameter)
+    return layer
+
+
+class ResidualMLP(nn.Module):
+    """A linear map, `depth` residual blocks and another linear map.
+
+    Nothing is normalised or squashed, so far from the data the output grows linearly, as the
+    right answer does.
+    """
+
+    def __init__(self, inputs: int, outputs: int, width: int, depth: int) -> None:
+        super().__init__()
+        self.first = nn.Linear(inputs, width)
+        self.inner = nn.ModuleList(nn.Linear(width, width) for _ in range(depth))
+        self.outer = nn.ModuleList(nn.Linear(width, width) for _ in range(depth))
+        self.last = nn.Linear(width, outputs)
+
+    def forward(self, x: Tensor, gates: Tensor | None = None) -> Tensor:
+        """Map (N, inputs) to (N, outputs). Gates, (N, depth, width), scale the blocks' units."""
+        h = self.first(x)
+        scales = [None] * len(self.inner) if gates is None else gates.unbind(1)
+        for inner, outer, scale in zip(self.inner, self.outer, scales, strict=True):
+            a = inner(silu(h))
+            h = h + outer(silu(a if scale is None else a * scale))
+        return self.last(h)
+
+
+class MLPGaussian(nn.Module):
+    """Maps rows to the mean and log-variance of a latent: an encoder, or a level's prior."""
+
+    def __init__(self, inputs: int, latents: int, context: int, width: int, depth: int) -> None:
+        super().__init__()
+        self.mlp = ResidualMLP(inputs + context, 2 * latents, width, depth)
+
+    def forward(self, x: Tensor, context: Tensor | None = None) -> tuple[Tensor, ...]:
+        return self.mlp(join(x.flatten(1), context)).chunk(2, -1)
+
+
+class MLPDecoder(nn.Module):
+    """Maps a latent to a row's mean or logits."""
+
+    def __init__(
+        self, shape: tuple[int, ...], latents: int, context: int, width: int, depth: int
+    ) -> None:
+        super().__init__()
+        self.shape = shape
+        self.mlp = ResidualMLP(latents + context, math.prod(shape), width, depth)
+
+    def forward(self, z: Tensor, context: Tensor | None = None) -> Tensor:
+        return self.mlp(join(z, context)).view(-1, *self.shape)
+
+
+class MLPDenoiser(nn.Module):
+    """Maps (x_t, t) to a diffusion's prediction.
+
+    It starts at zero. As a velocity, that is the exact denoiser of standard normal data.
+    """
+
+    def __init__(
+        self, shape: tuple[int, ...], timesteps: int, context: int, width: int, depth: int
+    ) -> None:
+        super().__init__()
+        cells = math.prod(shape)
+        self.gate_shape = (depth, width)
+        self.steps = StepFeatures(timesteps)
+        self.gates = nn.Linear(self.steps.width, depth * width)
+        nn.init.ones_(self.gates.bias)
+        self.mlp = ResidualMLP(cells + self.steps.width + context, cells, width, depth)
+        zeroed(self.mlp.last)
+
+    def forward(self, x_t: Tensor, t: Tensor, context: Tensor | None = None) -> Tensor:
+        steps = self.steps(t)
+        inputs = join(torch.cat([x_t.flatten(1), steps], -1), context)
+        return self.mlp(inputs, self.gates(steps).view(-1, *self.gate_shape)).view(x_t.shape)

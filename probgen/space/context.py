@@ -1,0 +1,123 @@
+"""What a conditional model is given with each row: a label, or covariates."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from probgen.checks import whole
+from probgen.space.arrays import as_tensor, check_finite
+from probgen.space.units import Units
+
+
+class ContextSpace(nn.Module):
+    """Reads users' contexts, and encodes them for networks: one-hot, or standardised.
+
+    Attributes:
+        width: The length of an encoded context, or 0 if the model is unconditional.
+    """
+
+    def __init__(self, classes: int | None = None, context_dim: int | None = None) -> None:
+        super().__init__()
+        if classes is not None and context_dim is not None:
+            raise ValueError(
+                "Give classes= for labels or context_dim= for covariates, not both. To use both, "
+                "append the one-hot labels to the covariates."
+            )
+        self.classes = None if classes is None else whole("classes", classes)
+        self.context_dim = None if context_dim is None else whole("context_dim", context_dim)
+        self.width = self.classes or self.context_dim or 0
+        self.units = Units((self.context_dim,)) if self.context_dim else None
+        self.columns: list[str | int] | None = None
+
+    def read(self, context: Any, rows: int | None, *, check: bool = True) -> Tensor | None:
+        """Return labels as (*batch, 1) or covariates as (*batch, width), in their own units.
+
+        The last batch dim is `rows` long: a single context is repeated. Any dims before it are
+        Pyro's, as when the context is itself a latent variable.
+        """
+        if not self.width:
+            if context is None:
+                return None
+            raise ValueError(
+                "Got a context, but this model is unconditional. Build it with classes= or "
+                "context_dim=, or with from_data(data, context=context)."
+            )
+        wanted = (
+            f"a label from 0 to {self.width - 1}" if self.classes else f"{self.width} covariates"
+        )
+        if context is None:
+            raise ValueError(
+                f"This model is conditional. Pass context=: {wanted} for each row, or for all."
+            )
+        given = as_tensor(context, "context", self.columns)
+        cells = self.context_dim or 1
+        # One number per row needs no dim of its own.
+        has_cell_dim = (
+            cells > 1
+            or (given.ndim == 2 and given.shape[1] == 1)
+            or (given.ndim > 2 and not self.classes)
+        )
+        c = torch.atleast_2d(given if has_cell_dim else given[..., None])
+        rows = c.shape[-2] if rows is None else rows
+        if c.shape[-1] != cells or c.shape[-2] not in (1, rows):
+            raise ValueError(
+                f"context has shape {tuple(given.shape)}, but the model needs {wanted} for each of "
+                f"the {rows} rows, or once for all of them."
+            )
+        if check:
+            check_finite(c, "context", self.columns)
+            if self.classes and (bad := (c < 0) | (c >= self.classes) | (c != c.round())).any():
+                raise ValueError(
+                    f"context holds {float(c[bad][0]):g}, but the model needs {wanted}. Number the "
+                    "labels from 0, or build the model with more classes=."
+                )
+        return c.expand(*c.shape[:-2], rows, cells)
+
+    def read_rows(self, context: Any, rows: int) -> Tensor | None:
+        """Like `read`, but with no dims before the rows."""
+        c = self.read(context, rows)
+        if c is not None and c.ndim > 2:
+            raise ValueError(
+                f"context has too many dims. Pass one {'label' if self.classes else 'vector'} for "
+                f"each of the {rows} rows, or one for all; labels are numbers, not one-hot."
+            )
+        return c
+
+    def learn(self, batches: Iterable[Tensor | None], columns: list[str | int] | None) -> None:
+        """Set the covariates' units and names."""
+        if self.units is not None:
+            self.units.learn(c for c in batches if c is not None)
+            self.columns = columns
+
+    def encode(self, c: Tensor | None, like: Tensor) -> Tensor | None:
+        """Return what networks get, shape (*batch, width), with like's device and dtype."""
+        if c is None:
+            return None
+        c = c.to(like.device)
+        if self.units is not None:
+            return self.units.to_internal(c, like.dtype)
+        return (c == torch.arange(self.width, device=like.device)).to(like.dtype)
+
+
+def infer_options(context: Any) -> dict[str, int]:
+    """Return `classes` for one integer per row, and `context_dim` for anything else."""
+    c = as_tensor(context, "context")
+    if isinstance(context, Tensor):
+        integers = not context.is_floating_point()
+    else:
+        integers = np.asarray(context).dtype.kind in "biu"
+    if c.ndim > 1 or not integers:
+        return {"context_dim": c.shape[-1] if c.ndim > 1 else 1}
+    if c.numel() == 0:
+        raise ValueError("context is empty. Pass one label for each row.")
+    classes, seen = int(c.max()) + 1, len(c.unique())
+    if c.min() < 0 or classes > 2 * seen:
+        raise ValueError(
+            f"context holds {seen} different integers from {int(c.min())} to {classes - 1}, which "
+            "do not look like labels counted from 0. Pass context_dim=1 if they are a covariate, "
+            "or number the labels from 0 and pass classes=."
+        )
+    return {"classes": classes}
