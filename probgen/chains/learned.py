@@ -52,8 +52,9 @@ class LearnedChain(Chain):
         self.latent_dims, self.fixed_scale = latent_dims, scale
         self.encoder, self.decoder, self.priors = encoder, decoder, nn.ModuleList(priors)
         learned = space.likelihood.has_scale and scale is None
-        # Half the data's spread, so that the latents are worth using from the first step.
-        self.log_scale = nn.Parameter(torch.full(space.shape, math.log(0.5))) if learned else None
+        # A tenth of the data's spread. From a wide start, a VAE often settles on ignoring its
+        # latents and calling everything noise.
+        self.log_scale = nn.Parameter(torch.full(space.shape, math.log(0.1))) if learned else None
 
     def site(self, level: int) -> str:
         return f"z_{level}"
