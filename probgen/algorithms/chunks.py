@@ -11,7 +11,7 @@ def chunk_rows(chain: Chain) -> int:
     """Return how many rows to give the networks at once."""
     cells = chain.space.units.shift.numel()
     # An image's activations are tens of times its size; a vector's are about as wide as it is.
-    budget = 1 << 15 if len(chain.shape) == 3 else 1 << 20
+    budget = 1 << 15 if len(chain.shape) == 3 else 1 << 18
     rows = max(4, min(2048, budget // cells))
     return rows if chain.like.device.type == "cpu" else 16 * rows
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from probgen.algorithms import files
+from probgen.algorithms.devices import choose_device
 from probgen.families.base import Family
 from probgen.families.ddpm import BETAS, DDPM
 from probgen.families.vae import VAE, HierarchicalVAE
@@ -40,10 +41,27 @@ def load(path: files.PathLike, *, device: Any = "cpu", **networks: Any) -> Famil
     # Any seed will do: it only keeps the discarded first weights off the global generator.
     model: Family = FAMILIES[contents["family"]](**options, **networks, seed=0)
     _check_fits(model, tensors, path)
-    model.to(device, getattr(torch, contents["dtype"]))
+    model.to(choose_device(model, device), getattr(torch, contents["dtype"]))
     model.load_state_dict(tensors)
     model.space.columns, model.contexts.columns = contents["columns"], contents["context_columns"]
     return model
+
+
+def describe(path: files.PathLike) -> dict[str, Any]:
+    """Return the facts about a saved model, without needing the user's networks."""
+    contents, tensors = files.read(path, "model")
+    networks = ("network.", "encoder.", "decoder.", "priors.")
+    facts = {
+        "family": contents["family"],
+        **contents["options"],
+        "timesteps": len(tensors[BETAS]) if BETAS in tensors else None,
+        "columns": contents["columns"],
+        "own networks": contents["own_networks"] or None,
+        "weights": sum(v.numel() for name, v in tensors.items() if name.startswith(networks)),
+        "dtype": contents["dtype"],
+        "format version": contents["format_version"],
+    }
+    return {name: value for name, value in facts.items() if value is not None}
 
 
 def _check_fits(model: nn.Module, tensors: dict[str, Tensor], path: files.PathLike) -> None:

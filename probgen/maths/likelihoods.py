@@ -52,8 +52,8 @@ class Likelihood(ABC):
 
     def check(self, x: Tensor, *, training: bool) -> None:
         """Raise ValueError unless finite data, in its own units, can be scored or trained on."""
-        if (bad := ~self.support.check(x)).any():
-            raise ValueError(self.refusal(float(x[bad][0])))
+        if (value := first_outside(self.support, x)) is not None:
+            raise ValueError(self.refusal(value))
 
 
 class Gaussian(Likelihood):
@@ -115,9 +115,9 @@ class CrossEntropy(Bernoulli):
 
     def check(self, x: Tensor, *, training: bool) -> None:
         super().check(x, training=training)
-        if not training and (grey := ~Bernoulli.support.check(x)).any():
+        if not training and (grey := first_outside(Bernoulli.support, x)) is not None:
             raise ValueError(
-                f"Cross-entropy on grey values, such as {x[grey][0]:g}, is a training loss and no "
+                f"Cross-entropy on grey values, such as {grey:g}, is a training loss and no "
                 "likelihood, so there is no bound to report. Binarise the rows to score them, or "
                 'fit a model with likelihood="continuous_bernoulli" or "discretized".'
             )
@@ -234,6 +234,18 @@ def by_name(name: str, levels: int | None = None) -> Likelihood:
     if levels is not None:
         raise ValueError(f'levels= goes with likelihood="discretized", but likelihood is {name!r}.')
     return LIKELIHOODS[name]()
+
+
+def first_outside(support: constraints.Constraint, x: Tensor) -> float | None:
+    """Return the first of some finite values that lies outside an interval, or its integers."""
+    if support is constraints.real:
+        return None
+    # Masks are slow, so they are made only for a piece that is known to hold a bad value.
+    for piece in x.detach().reshape(-1).split(1 << 18):
+        inside = support.check(torch.stack(piece.aminmax())).all()
+        if not inside or (support.is_discrete and piece.frac().max() > 0):
+            return float(piece[~support.check(piece)][0])
+    return None
 
 
 def _outside_unit_interval(name: str, value: float) -> str:

@@ -4,7 +4,6 @@ import math
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
 from numbers import Real
 from typing import Any
 
@@ -12,6 +11,7 @@ import torch
 from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 
+from probgen.algorithms.devices import choose_device, moved
 from probgen.algorithms.files import PathLike
 from probgen.algorithms.training.checkpoint import Checkpoint
 from probgen.algorithms.training.history import History
@@ -88,7 +88,7 @@ def fit(
     trained = [p for p in model.parameters() if p.requires_grad]
     lr = default_rate(trained) if lr is None else positive("lr", lr)
     seed = None if seed is None else check_seed(seed)
-    target = _device(model, device)
+    target = choose_device(model, device)
 
     source = open_source(model, data, context, transform, "data")
     train, held = _hold_out(source, validation, steps is not None or max_seconds is not None)
@@ -107,14 +107,14 @@ def fit(
         held_out = held.gather(MOST_HELD_OUT if held is train else math.inf)
         if learn_units and model.untrained:
             _learn_units(model, source)
-        with _on(model, target, stay=device is not None), model.mode(training=True):
+        with moved(model, target, stay=device is not None), model.mode(training=True):
             goal = (
                 Objective(model, objective, samples, bfloat16)
                 if loss is None
                 else PyroObjective(model, loss)
             )
             run = Run(goal, to_internal(model, held_out), batch_size, lr, seed)
-            with run.optimizer.attached():
+            with run.optimizer.attached(), goal.threads(batch_size):
                 if saver is not None:
                     saver.restore(run, steps)
                 batches = train.batches(batch_size, seed, run.history.steps, internal=goal.internal)
@@ -167,28 +167,6 @@ def _batch_size(model: Chain, data: Any, given: int | None) -> int:
         return 64
     # A diffusion's gradient, from one step per row, is far noisier than a VAE's.
     return 256 if isinstance(model, DiffusionChain) else 128
-
-
-def _device(model: Chain, given: Any) -> torch.device:
-    if given is None:
-        idle_gpu = model.like.is_cpu and torch.cuda.is_available()
-        return torch.device("cuda") if idle_gpu else model.like.device
-    try:
-        return torch.empty(0, device=given).device
-    except (RuntimeError, AssertionError) as error:
-        reason = str(error).splitlines()[0]
-        raise ValueError(f'Cannot use the device {given!r} ({reason}). Try "cpu".') from None
-
-
-@contextmanager
-def _on(model: Chain, device: torch.device, *, stay: bool) -> Iterator[None]:
-    home = model.like.device
-    model.to(device)
-    try:
-        yield
-    finally:
-        if not stay:
-            model.to(home)
 
 
 def _hold_out(source: Source, validation: Any, limited: bool) -> tuple[Source, Source]:

@@ -1,6 +1,7 @@
 """What `fit` minimises, and how it gets a gradient."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import pyro
@@ -15,7 +16,9 @@ from probgen.chains.diffusion import DiffusionChain
 from probgen.chains.learned import LearnedChain
 from probgen.checks import one_of
 
-# Below this many multiply-adds a step, casting to bfloat16 costs more than it saves.
+# Below this many multiply-adds a step, waking other threads costs more than they save.
+THREADED_WORK = 10_000_000
+# And below this many, casting to bfloat16 costs more than it saves.
 BFLOAT16_WORK = 30_000_000
 # bfloat16 keeps two or three digits, so it serves while the decoder's noise is well above that.
 BFLOAT16_FINEST_SCALE = 0.05
@@ -67,10 +70,27 @@ class Objective:
         if not isinstance(chain, LearnedChain) or chain.like.dtype != torch.float32:
             self.bfloat16 = False
             return
-        work = batch_size * self.samples * sum(p.numel() for p in self.parameters)
+        large = self._work(batch_size) >= BFLOAT16_WORK
         scales, free = chain.decoder_log_scale().exp(), chain.space.units.free
         coarse = bool(((scales if free is None else scales[free]) > BFLOAT16_FINEST_SCALE).all())
-        self.bfloat16 &= chain.like.is_cpu and has_bfloat16() and work >= BFLOAT16_WORK and coarse
+        self.bfloat16 &= chain.like.is_cpu and has_bfloat16() and large and coarse
+
+    @contextmanager
+    def threads(self, batch_size: int) -> Iterator[None]:
+        """Run a block on one thread if the networks are small. Convolutions never count as such."""
+        before = torch.get_num_threads()
+        convolves = any(p.ndim > 2 for p in self.parameters)
+        if before == 1 or convolves or self._work(batch_size) >= THREADED_WORK:
+            yield
+            return
+        torch.set_num_threads(1)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(before)
+
+    def _work(self, batch_size: int) -> int:
+        return batch_size * self.samples * sum(p.numel() for p in self.chain.parameters())
 
 
 class PyroObjective(Objective):

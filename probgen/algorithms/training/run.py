@@ -37,8 +37,8 @@ class Run:
         self.recent = [0.0, 0]
         # Few rows get several draws each, to quieten the comparison of one check with the next.
         self.held_out = repeated(held_out, math.ceil(16 * batch_size / len(held_out[0])))
-        # A check costs about a third of a step per batch of rows, so this keeps checks near 4%.
-        self.interval = max(128, 8 * len(self.held_out[0]) // batch_size)
+        # A check costs about a third of a step per batch of rows, so this keeps checks to 2 to 4%.
+        self.interval = max(128, 16 * len(held_out[0]) // batch_size)
         objective.choose_precision(batch_size)
         self.plan()
 

@@ -1,0 +1,3 @@
+from probgen.cli.commands import main
+
+main(prog_name="probgen")

@@ -1,0 +1,109 @@
+"""The data files of the command line: `.npy`, and CSV of numbers."""
+
+import csv
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from probgen.algorithms import files
+
+SUFFIXES = (".csv", ".npy")
+# A spreadsheet would run a header that starts like a formula. An apostrophe keeps it text.
+_FORMULA = r"'*[=+\-@\t\r]"
+
+
+def check_suffix(path: Path) -> str:
+    """Return the file's kind, or raise ValueError if it is none of ours."""
+    if (suffix := path.suffix.lower()) not in SUFFIXES:
+        raise ValueError(f"{path} must be a .csv or a .npy file. Save it, or name it, as one.")
+    return suffix
+
+
+def read(path: Path, header: bool | None) -> np.ndarray | pd.DataFrame:
+    """Return a file's rows: a DataFrame if its columns have names, otherwise an array."""
+    if check_suffix(path) == ".npy":
+        try:
+            return np.lib.format.open_memmap(path, mode="r")
+        except (ValueError, EOFError, SyntaxError) as error:
+            raise ValueError(
+                f"{path} is damaged, or is no array of numbers ({error}). Write it with numpy.save."
+            ) from None
+    try:
+        return _read_csv(path, header)
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text. Save it again as CSV UTF-8.") from None
+    except (pd.errors.ParserError, pd.errors.EmptyDataError, csv.Error) as error:
+        raise ValueError(
+            f"{path} is not a table ({str(error).strip()}). It needs rows of numbers, all of one "
+            "length, under at most one line of column names."
+        ) from None
+
+
+def write(path: Path, rows: np.ndarray, columns: Sequence[str | int] | None) -> None:
+    """Write rows atomically, with a line of column names if there are names and it is a CSV."""
+    with files.replacing(path) as file:
+        if check_suffix(path) == ".npy":
+            np.save(file, rows)
+            return
+        names = [re.sub(f"^(?={_FORMULA})", "'", str(name)) for name in columns or []]
+        pd.DataFrame(rows).to_csv(file, index=False, header=names or False)
+
+
+def _read_csv(path: Path, header: bool | None) -> np.ndarray | pd.DataFrame:
+    with path.open(encoding="utf-8-sig") as file:
+        start = file.read(1 << 20)
+    unquoted = re.sub(r'"[^"]*"', "", start.lstrip()).partition("\n")[0]
+    separator = next((mark for mark in "\t;" if mark in unquoted), ",")
+    options: dict[str, Any] = {"sep": separator, "header": None, "skipinitialspace": True}
+    first = pd.read_csv(path, nrows=1, dtype=str, keep_default_na=False, **options).iloc[0]
+    if separator != "," and re.search(r"\d,\d", start.lstrip().partition("\n")[2]):
+        options["decimal"] = ","
+    names = [re.sub(f"^'(?={_FORMULA})", "", name.strip()) for name in first]
+    if header is None:
+        header = _is_header(names)
+
+    skipped = len(re.match(r"(?:[ \t]*\n)*", start)[0].splitlines()) + header  # type: ignore[index]
+    frame = pd.read_csv(path, skiprows=skipped, float_precision="round_trip", **options)
+    if frame.shape[1] != len(names):
+        raise pd.errors.ParserError(f"{len(names)} names stand over {frame.shape[1]} columns")
+    if header:
+        frame.columns = pd.Index(names)
+        # Unnamed columns that spreadsheets and data frames add: empty ones, and row labels.
+        extra = [
+            name == "" and (i == 0 or frame.iloc[:, i].isna().all()) for i, name in enumerate(names)
+        ]
+        frame = frame.loc[:, ~np.array(extra)]
+    if frame.shape[1] > 1:
+        frame = frame.dropna(how="all")
+    _check_numbers(frame, path, options.get("decimal", "."))
+    return frame if header else frame.to_numpy(float)
+
+
+def _is_header(cells: list[str]) -> bool:
+    """Names are text, or the 0, 1, 2, ... that a DataFrame without names is saved with."""
+    named = [cell for cell in cells if cell not in ("", "NA")]
+    if named == [str(i) for i in range(len(named))] and len(named) > 2:
+        return True
+    try:
+        [float(cell.replace(",", ".")) for cell in named]
+    except ValueError:
+        return True
+    return False
+
+
+def _check_numbers(frame: pd.DataFrame, path: Path, decimal: str) -> None:
+    for name, column in frame.items():
+        if column.dtype.kind in "biuf":
+            continue
+        text = column.dropna().astype(str)
+        numbers = pd.to_numeric(text.str.replace(decimal, "."), errors="coerce")
+        odd = text[numbers.isna() | (text.str.contains(".", regex=False) & (decimal == ","))]
+        found = f"{odd.iloc[0]!r} in row {odd.index[0]} (counting from 0)" if len(odd) else "text"
+        raise ValueError(
+            f"Column {name!r} of {path} holds {found}, which is not a plain number. Remove the "
+            "column, or write its values as numbers with no units or thousands marks."
+        )
