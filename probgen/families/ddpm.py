@@ -29,7 +29,8 @@ class DDPM(DiffusionChain, Family):
 
     Args:
         shape: The shape of one row. Images are (C, H, W).
-        schedule: The forward process; `Schedule.cosine(1000)` by default.
+        schedule: The forward process. By default `Schedule.cosine(1000)`, with a larger first
+            step for discretized data of few levels.
         variance: The reverse steps' variance: "beta", or "posterior" for the bridge's. Either
             way the decoder p(x_0 | x_1) has variance beta_1.
         likelihood: "gaussian" for real values, or "discretized" for integers 0 ... levels - 1.
@@ -37,8 +38,8 @@ class DDPM(DiffusionChain, Family):
         network: `network(x_t, t)` returns a tensor like x_t. t has shape (N,), and counts from 1.
         prediction: What the network estimates: "noise", "data" or "velocity". The default is
             "noise" for the user's network and "velocity" for the built-in one.
-        clip: Whether to keep the estimate of x_0 within the range of discretized data, as is
-            the default. Real values are never clipped.
+        clip: Keep every estimate of x_0 within the range of discretized data, as Ho et al. do.
+            It changes the model, and so its bound.
         whole_steps: Give the network t as integers, as an embedding needs, not as floats.
         classes, context_dim: Make the model conditional, on a label or on covariates.
         width, depth: The size of the built-in network.
@@ -57,7 +58,7 @@ class DDPM(DiffusionChain, Family):
         levels: int | None = None,
         network: Network | None = None,
         prediction: str | None = None,
-        clip: bool | None = None,
+        clip: bool = False,
         whole_steps: bool = False,
         classes: int | None = None,
         context_dim: int | None = None,
@@ -68,21 +69,20 @@ class DDPM(DiffusionChain, Family):
         one_of("A DDPM's likelihood", likelihood, ("gaussian", "discretized"))
         space = RowSpace(shape, likelihoods.by_name(likelihood, levels))
         contexts = ContextSpace(classes, context_dim)
-        schedule = Schedule.cosine() if schedule is None else schedule
+        schedule = _default_schedule(space.likelihood.levels) if schedule is None else schedule
         if not isinstance(schedule, Schedule):
             raise ValueError(
                 f"schedule must be a Schedule, got {type(schedule).__name__}. Use "
                 "Schedule.cosine(timesteps), .linear, .geometric, or Schedule(betas)."
             )
-        bounded = likelihood == "discretized"
-        if clip and not bounded:
+        if clip and likelihood != "discretized":
             raise ValueError('clip=True needs data with a range: use likelihood="discretized".')
         if prediction is None:
             prediction = "velocity" if network is None else "noise"
         options: dict[str, Any] = {
             "prediction": one_of("prediction", prediction, PREDICTIONS),
             "variance": one_of("variance", variance, VARIANCES),
-            "clip": bounded if clip is None else bool(clip),
+            "clip": bool(clip),
             "whole_steps": bool(whole_steps),
         }
         own = {"network": network}
@@ -190,3 +190,14 @@ class DDPM(DiffusionChain, Family):
             raise ValueError(f"noise has {len(eps)} rows and x_0 has {len(x)}. Give each its own.")
         t, c = self._conditions(t, context, len(x), least)
         return self.internal(x), t, eps, c
+
+
+def _default_schedule(levels: int | None) -> Schedule:
+    """Return the cosine schedule, starting on no less noise than rounding to the levels adds.
+
+    Below that, steps are spent on learning where the levels are, which the decoder knows.
+    """
+    betas = Schedule.cosine().betas
+    if levels is not None:
+        betas[0] = betas[0].clamp(min=(2 / (levels - 1)) ** 2 / 12)
+    return Schedule(betas)

@@ -1,6 +1,7 @@
 """Residual MLPs, for rows that are not images."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -25,15 +26,25 @@ class ResidualMLP(nn.Module):
     """A linear map, `depth` residual blocks and another linear map.
 
     Nothing is normalised or squashed, so far from the data the output grows linearly, as the
-    right answer does.
+    right answer does. The input is groups of these sizes side by side, such as x and a context.
     """
 
-    def __init__(self, inputs: int, outputs: int, width: int, depth: int) -> None:
+    def __init__(self, inputs: Sequence[int], outputs: int, width: int, depth: int) -> None:
         super().__init__()
-        self.first = nn.Linear(inputs, width)
+        self.first = nn.Linear(sum(inputs), width)
         self.inner = nn.ModuleList(nn.Linear(width, width) for _ in range(depth))
         self.outer = nn.ModuleList(nn.Linear(width, width) for _ in range(depth))
         self.last = nn.Linear(width, outputs)
+        # torch's own first weights are so small that the network starts out linear, and sits
+        # for thousands of steps on the best Gaussian. Each group counts alike, however narrow.
+        with torch.no_grad():
+            groups = self.first.weight.split([size for size in inputs if size], 1)
+            for weight in groups:
+                weight.normal_(0, math.sqrt(2 / (len(groups) * weight.shape[1])))
+            self.first.bias.normal_(0, 0.5)
+            for weight in self.inner.parameters():
+                weight.normal_(0, math.sqrt(2 / width))
+            self.last.weight.mul_(0.1)
 
     def forward(self, x: Tensor, gates: Tensor | None = None) -> Tensor:
         """Map (N, inputs) to (N, outputs). Gates, (N, depth, width), scale the blocks' units."""
@@ -50,7 +61,7 @@ class MLPGaussian(nn.Module):
 
     def __init__(self, inputs: int, latents: int, context: int, width: int, depth: int) -> None:
         super().__init__()
-        self.mlp = ResidualMLP(inputs + context, 2 * latents, width, depth)
+        self.mlp = ResidualMLP((inputs, context), 2 * latents, width, depth)
 
     def forward(self, x: Tensor, context: Tensor | None = None) -> tuple[Tensor, ...]:
         return self.mlp(join(x.flatten(1), context)).chunk(2, -1)
@@ -64,7 +75,7 @@ class MLPDecoder(nn.Module):
     ) -> None:
         super().__init__()
         self.shape = shape
-        self.mlp = ResidualMLP(latents + context, math.prod(shape), width, depth)
+        self.mlp = ResidualMLP((latents, context), math.prod(shape), width, depth)
 
     def forward(self, z: Tensor, context: Tensor | None = None) -> Tensor:
         return self.mlp(join(z, context)).view(-1, *self.shape)
@@ -85,7 +96,7 @@ class MLPDenoiser(nn.Module):
         self.steps = StepFeatures(timesteps)
         self.gates = nn.Linear(self.steps.width, depth * width)
         nn.init.ones_(self.gates.bias)
-        self.mlp = ResidualMLP(cells + self.steps.width + context, cells, width, depth)
+        self.mlp = ResidualMLP((cells, self.steps.width, context), cells, width, depth)
         zeroed(self.mlp.last)
 
     def forward(self, x_t: Tensor, t: Tensor, context: Tensor | None = None) -> Tensor:

@@ -62,7 +62,7 @@ class History:
 def plateaus(history: History, dim: int) -> int:
     """Count the times that the validation loss stopped falling.
 
-    A plateau is three checks, and a fifth of the run so far, with no gain worth having.
+    A plateau is three checks, 500 steps and a fifth of the run, with no gain worth having.
     What is worth having rises with the steps that it takes, or a run could creep on for ever.
     """
     count, level, since, checks = 0, math.inf, 0, 0
@@ -70,6 +70,6 @@ def plateaus(history: History, dim: int) -> int:
         checks += 1
         if loss < level - 1e-3 * math.sqrt(dim) * (1 + step / 4000):
             level, since, checks = loss, step, 0
-        elif checks >= 3 and step - since >= step / 5:
+        elif checks >= 3 and step - since >= max(500, step / 5):
             count, since, checks = count + 1, step, 0
     return count

@@ -1,0 +1,30 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# The package allows 2.11 to 2.14. This is the release that the set-up and CI use.
+TORCH := torch==2.13.0
+
+.PHONY: setup demo test lint benchmark
+
+setup: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml Makefile
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet $(TORCH) --editable ".[test,lint]"
+	touch $@
+
+demo: setup
+	$(BIN)/python inference/demo.py
+
+test: setup
+	$(BIN)/python -m pytest
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: setup
+	$(BIN)/python benchmarks/fit_speed.py
+	$(BIN)/python benchmarks/diffusion_speed.py

@@ -1,0 +1,1 @@
+"""Worked models. The scripts in `inference/` train them."""
