@@ -35,7 +35,8 @@ def draw(panels: dict[str, tuple[Tensor, list[int] | None]], path: Path) -> None
     axes = figure.subplots(2, 2, height_ratios=[len(grid) for grid, _ in panels.values()][::2])
     for ax, (title, (grid, steps)) in zip(axes.flat, panels.items(), strict=True):
         tiles = torch.nn.functional.pad(grid[:, :, 0], (1, 1, 1, 1))
-        ax.imshow(tiles.transpose(1, 2).flatten(2).flatten(0, 1), "gray_r", vmin=0, vmax=16)
+        sheet = tiles.transpose(1, 2).flatten(2).flatten(0, 1)
+        ax.imshow(sheet.numpy(), "gray_r", vmin=0, vmax=digits.LEVELS - 1)
         ax.set_title(title, loc="left", fontsize=11)
         ax.set_xticks([10 * i + 4.5 for i in range(len(steps or []))], steps or [], fontsize=8)
         ax.set_yticks([])

@@ -33,7 +33,5 @@ def train(model: Callable, guide: Callable, loss: ELBO, *data: Tensor, steps: in
 
 
 def report(estimate: probgen.Estimate) -> None:
-    value = estimate.value
-    print(
-        f"held-out bound: {value.mean():.3f} ± {value.std() / len(value) ** 0.5:.3f} nats per row"
-    )
+    mean, error = estimate.value.mean(), estimate.value.std() / len(estimate.value) ** 0.5
+    print(f"held-out bound: {mean:.3f} ± {error:.3f} nats per row")

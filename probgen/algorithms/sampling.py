@@ -27,7 +27,13 @@ def sample(chain: Chain, n: int, context: Any, seed: int | None, sampler: Sample
             sampler(rows.stop - rows.start, chain.contexts.encode(take(context, rows), chain.like))
             for rows in pieces(n, chunk_rows(chain))
         ]
-    return torch.cat(chunks, -len(chain.shape) - 1)
+    x = torch.cat(chunks, -len(chain.shape) - 1)
+    if not x.isfinite().all():
+        raise ValueError(
+            "Some samples are NaN or infinite, because the networks' output is. Check your "
+            "networks for overflow, or train the model again with a smaller learning rate."
+        )
+    return x
 
 
 def ancestral(chain: Chain, *, mean: bool) -> Sampler:

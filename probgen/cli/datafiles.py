@@ -44,13 +44,14 @@ def read(path: Path, header: bool | None) -> np.ndarray | pd.DataFrame:
 
 
 def write(path: Path, rows: np.ndarray, columns: Sequence[str | int] | None) -> None:
-    """Write rows atomically, with a line of column names if there are names and it is a CSV."""
+    """Write rows atomically. A CSV always has a header: x0, x1, ... if there are no names."""
     with files.replacing(path) as file:
         if check_suffix(path) == ".npy":
             np.save(file, rows)
             return
-        names = [re.sub(f"^(?={_FORMULA})", "'", str(name)) for name in columns or []]
-        pd.DataFrame(rows).to_csv(file, index=False, header=names or False)
+        columns = columns or [f"x{i}" for i in range(rows.shape[1])]
+        names = [re.sub(f"^(?={_FORMULA})", "'", str(name)) for name in columns]
+        pd.DataFrame(rows).to_csv(file, index=False, header=names)
 
 
 def _read_csv(path: Path, header: bool | None) -> np.ndarray | pd.DataFrame:
@@ -64,10 +65,10 @@ def _read_csv(path: Path, header: bool | None) -> np.ndarray | pd.DataFrame:
         options["decimal"] = ","
     names = [re.sub(f"^'(?={_FORMULA})", "", name.strip()) for name in first]
     if header is None:
-        header = _is_header(names)
+        header = _is_header(names, pd.read_csv(path, nrows=100, **options), path)
 
     skipped = len(re.match(r"(?:[ \t]*\n)*", start)[0].splitlines()) + header  # type: ignore[index]
-    frame = pd.read_csv(path, skiprows=skipped, float_precision="round_trip", **options)
+    frame = pd.read_csv(path, skiprows=skipped, **options)
     if frame.shape[1] != len(names):
         raise pd.errors.ParserError(f"{len(names)} names stand over {frame.shape[1]} columns")
     if header:
@@ -83,11 +84,16 @@ def _read_csv(path: Path, header: bool | None) -> np.ndarray | pd.DataFrame:
     return frame if header else frame.to_numpy(float)
 
 
-def _is_header(cells: list[str]) -> bool:
+def _is_header(cells: list[str], top: pd.DataFrame, path: Path) -> bool:
     """Names are text, or the 0, 1, 2, ... that a DataFrame without names is saved with."""
     named = [cell for cell in cells if cell not in ("", "NA")]
-    if named == [str(i) for i in range(len(named))] and len(named) > 2:
-        return True
+    if named == [str(i) for i in range(len(named))]:
+        if cells[0] == "" or any(kind.kind == "f" for kind in top.dtypes):
+            return True
+        raise ValueError(
+            f"The first line of {path} counts 0, 1, ..., so it may be column names or a row of "
+            "data. Say which, with --header or --no-header."
+        )
     try:
         [float(cell.replace(",", ".")) for cell in named]
     except ValueError:

@@ -35,7 +35,9 @@ def as_tensor(data: Any, what: str, columns: Sequence[str | int] | None = None) 
         columns: The columns to take from a DataFrame, by name.
     """
     if (names := column_names(data)) is not None:
-        data = _frame_values(data.set_axis(names, axis=1), what, columns or names)
+        # As text, since a column named 0 comes back from a file as "0".
+        frame = data.set_axis([str(name) for name in names], axis=1)
+        data = _frame_values(frame, what, [str(name) for name in columns or names])
     if not isinstance(data, Tensor):
         data = _array_values(data, what)
     if data.is_complex():
@@ -65,13 +67,13 @@ def cell_name(index: Sequence[int], columns: Sequence[str | int] | None) -> str:
     return f"column {columns[index[0]] if columns else index[0]!r}"
 
 
-def _frame_values(frame: "DataFrame", what: str, columns: Sequence[str | int]) -> np.ndarray:
+def _frame_values(frame: "DataFrame", what: str, columns: list[str]) -> np.ndarray:
     if missing := [name for name in columns if name not in frame.columns]:
         raise ValueError(
             f"{what} lacks the columns {missing}, which the model was built with. It has "
             f"{frame.columns.tolist()}. Add or rename them."
         )
-    frame = frame[list(columns)]
+    frame = frame[columns]
     if other := [name for name, kind in frame.dtypes.items() if kind.kind not in "biuf"]:
         raise ValueError(
             f"{what} has columns that are not numeric: {other}. Drop them or code them as numbers."

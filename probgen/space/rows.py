@@ -63,7 +63,8 @@ class RowSpace(nn.Module):
                 "Every column of the data is constant, so there is nothing to model. "
                 "Pass at least two different rows."
             )
-        self.units, self.columns = units, columns
+        self.units.load_state_dict(units.state_dict())
+        self.columns = columns
 
     def to_data(self, internal: Tensor, *, draws: bool = True) -> Tensor:
         """Map to the data's units. Draws of whole numbers come back exactly whole."""

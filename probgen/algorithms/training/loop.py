@@ -30,6 +30,7 @@ from probgen.chains.chain import Chain
 from probgen.chains.diffusion import DiffusionChain
 from probgen.checks import positive, whole
 from probgen.seeding import check_seed, seeded
+from probgen.space.arrays import as_tensor, column_names
 
 
 def fit(
@@ -176,6 +177,11 @@ def _hold_out(source: Source, validation: Any, limited: bool) -> tuple[Source, S
         x, context = validation if pair else (validation, None)
         if source.chain.contexts.width and context is None and not isinstance(x, DataLoader):
             raise ValueError("This model is conditional, so pass validation=(x, context).")
+        # The model may not know its columns yet, so take the data's.
+        if source.columns and not source.chain.space.columns and column_names(x):
+            x = as_tensor(x, "validation", source.columns)
+        if source.context_columns and not source.chain.contexts.columns and column_names(context):
+            context = as_tensor(context, "context", source.context_columns)
         return source, open_source(source.chain, x, context, source.transform, "validation")
     share = None if validation is None else float(validation)
     if share is not None and not 0 <= share < 1:
