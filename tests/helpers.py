@@ -1,0 +1,73 @@
+"""Small models with known answers, and statistical assertions."""
+
+import math
+
+import torch
+from torch import nn
+
+import probgen
+
+FAMILIES = ["VAE", "HierarchicalVAE", "DDPM"]
+
+
+def small(family, data, context=None, timesteps=6, **options):
+    """A quick model of the data, whose weights are all away from zero."""
+    if family == "DDPM":
+        options.setdefault("schedule", probgen.Schedule.cosine(timesteps))
+    options = {"width": 16, "depth": 1} | options
+    model = getattr(probgen, family).from_data(data, context, **options)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(0.02 * torch.randn_like(parameter))
+    return model
+
+
+def fit(model, data, *args, **options):
+    return probgen.fit(model, data, *args, **{"progress": False, "device": "cpu"} | options)
+
+
+def weights(model):
+    return torch.cat([p.detach().flatten().cpu() for p in model.parameters()])
+
+
+def assert_mean(draws, expected, slack=0.0):
+    """The mean over the first dim is within five standard errors of what is expected."""
+    draws = torch.as_tensor(draws).double()
+    error = draws.std(0) / math.sqrt(len(draws))
+    gap = (draws.mean(0) - torch.as_tensor(expected, dtype=torch.float64)).abs()
+    assert (gap <= 5 * error + slack).all(), f"off by {gap}, with standard error {error}"
+
+
+def assert_moments(draws, mean, variance):
+    assert_mean(draws, mean)
+    assert_mean((draws.double() - torch.as_tensor(mean, dtype=torch.float64)) ** 2, variance)
+
+
+class Slope(nn.Module):
+    """Predicts the noise as one learned multiple of x_t."""
+
+    def __init__(self, slope):
+        super().__init__()
+        self.slope = nn.Parameter(torch.tensor(slope, dtype=torch.float64))
+
+    def forward(self, x_t, t):
+        return self.slope * x_t
+
+
+def exact_denoiser(schedule, mean=0.0, variance=1.0, prediction="noise"):
+    """The best network for N(mean, variance) data, by Gaussian conditioning on x_t."""
+
+    def network(x_t, t):
+        abar = schedule.alpha_bar(t).to(x_t)[:, None]
+        scaled = (x_t - abar.sqrt() * mean) / (abar * variance + 1 - abar)
+        noise, data = (1 - abar).sqrt() * scaled, mean + abar.sqrt() * variance * scaled
+        velocity = abar.sqrt() * noise - (1 - abar).sqrt() * data
+        return {"noise": noise, "data": data, "velocity": velocity}[prediction]
+
+    return network
+
+
+def linear_vae(**options):
+    """z ~ N(0, 1) and x ~ N(z, 1), with the exact guide N(x / 2, 1 / 2). So x ~ N(0, 2)."""
+    encoder, decoder = (lambda x: (x / 2, torch.full_like(x, math.log(0.5)))), (lambda z: z)
+    return probgen.VAE((1,), 1, scale=1.0, encoder=encoder, decoder=decoder, **options)

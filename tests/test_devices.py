@@ -1,0 +1,134 @@
+"""Every feature away from the CPU: on CUDA if there is one, and always on a simulated device."""
+
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pyro
+import pytest
+import torch
+from pyro.infer import SVI, Trace_ELBO, TraceMeanField_ELBO
+from torch.utils.data import DataLoader, TensorDataset
+
+import probgen
+from tests.helpers import FAMILIES, assert_mean, fit, small, weights
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+CASES = [(family, kind) for family in FAMILIES for kind in ("table", "images")]
+
+
+def example(family, kind):
+    if kind == "table":
+        x = torch.cat([1.7e9 + torch.randn(20, 2).double(), torch.ones(20, 1)], 1)
+        context, options = torch.randn(20, 2), {} if family == "DDPM" else {"scale": 0.5}
+    else:
+        x, context = torch.randint(5, (20, 1, 8, 8)), torch.arange(20) % 2
+        options = {"likelihood": "discretized", "levels": 5}
+        options |= {"clip": True} if family == "DDPM" else {}
+    return small(family, x, context, width=4, timesteps=3, **options), x, context
+
+
+def use_every_feature(family, kind, device, folder):
+    model, x, context = example(family, kind)
+    on_cpu = model.elbo(x, context, samples=16)
+    model.to(device)
+    device = model.like.device
+    there = model.elbo(x.to(device), context.to(device), samples=16)
+    assert_mean(there.value.cpu() - on_cpu.value, 0)
+
+    results = [there.stderr, *there.terms.values(), model.elbo(x, context, samples=2).value]
+    results += [model.sample(2, context[0], mean=mean, seed=0) for mean in (False, True)]
+    results.append(model.model(None, context))
+    pairs = [(model.model, model.guide)]
+    if family == "DDPM":
+        pairs.append((model.step_model, model.step_guide))
+        noise, t = torch.randn(x.shape).to(device), torch.full((20,), 2)
+        results += [
+            model.forward_guide(x, context),
+            model.sample(2, context[0], steps=2, trajectory=True),
+            model.step_kl(x, t, noise, context),
+            model.noise_loss(x, 1, noise, context),
+            model.loss_weight(2),
+            model.predict_noise(noise, 1.5, context),
+            model.reverse(noise, t, context).sample(),
+            model.schedule.transition(noise, 0, t).sample(),
+            model.schedule.bridge(noise, noise, 1, t).sample(),
+        ]
+    else:
+        results.append(model.decode(torch.zeros(20, model.latent_dims[0]), context).mean)
+        model.encode(x, context)
+    assert {result.device for result in results} == {device}
+
+    for pair in pairs:
+        for elbo in (Trace_ELBO(), TraceMeanField_ELBO(num_particles=2, vectorize_particles=True)):
+            before = weights(model)
+            SVI(*pair, pyro.optim.Adam({}), elbo).step(x.to(device), context.to(device), size=50)
+            assert not torch.equal(weights(model), before)
+
+    for options in (
+        {"data": x, "context": context, "checkpoint": folder},
+        {"data": x, "context": context, "checkpoint": folder, "steps": 3},
+        {"data": x.to(device), "context": context, "transform": lambda rows: rows},
+        {"data": x, "context": context, "loss": Trace_ELBO()},
+        {"data": DataLoader(TensorDataset(x, context), 4)},
+    ):
+        before = weights(model)
+        fit(model, **{"steps": 2, "device": device} | options)
+        assert not torch.equal(weights(model), before)
+
+    model.save(Path(folder) / "model")
+    assert torch.equal(weights(probgen.load(Path(folder) / "model")), weights(model))
+    assert (
+        probgen.load(Path(folder) / "model", device=device).sample(1, context[0]).device == device
+    )
+
+    fresh = getattr(probgen, family)((2,), width=4).to(device)
+    fit(fresh, 100 + torch.randn(20, 2), steps=1, device=device)
+    assert (
+        fresh.sample(2, **{"steps": 2} if family == "DDPM" else {}).cpu() - 100
+    ).abs().max() < 20
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_no_tensor_is_made_on_the_wrong_device(family):
+    result = subprocess.run(
+        [sys.executable, "-m", __name__, family], capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+
+
+@needs_cuda
+@pytest.mark.parametrize(("family", "kind"), CASES)
+def test_cuda_runs_every_feature(family, kind, tmp_path):
+    use_every_feature(family, kind, "cuda", tmp_path)
+
+
+@needs_cuda
+def test_cuda_is_used_by_default_and_the_model_comes_home():
+    x, seen = torch.randn(100, 2), set()
+    vae = probgen.VAE.from_data(x)
+    vae.decoder.register_forward_hook(lambda _, __, out: seen.add(out.device.type))
+    probgen.fit(vae, x, steps=3, progress=False)
+    assert seen == {"cuda"}
+    assert vae.sample(1).is_cpu
+
+
+@needs_cuda
+def test_cuda_seeds_repeat_and_leave_the_generator_alone():
+    ddpm = small("DDPM", torch.randn(20, 2)).to("cuda")
+    state = torch.cuda.get_rng_state()
+    assert torch.equal(ddpm.sample(5, seed=0), ddpm.sample(5, seed=0))
+    assert torch.equal(torch.cuda.get_rng_state(), state)
+
+
+if __name__ == "__main__":
+    from tests.other_device import Simulated
+
+    torch.manual_seed(0)
+    with Simulated():
+        with pytest.raises(RuntimeError, match="mixes tensors"):
+            torch.zeros(2, device="other") + torch.zeros(2)
+        for kind in ("table", "images"):
+            with tempfile.TemporaryDirectory() as folder:
+                use_every_feature(sys.argv[1], kind, "other", folder)
