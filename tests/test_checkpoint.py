@@ -42,6 +42,14 @@ def test_a_run_with_no_seed_resumes_too(tmp_path):
     assert torch.equal(run("VAE", 20, tmp_path, seed=None)[0], unbroken)
 
 
+def test_a_resumed_run_keeps_its_units_however_the_model_was_built(tmp_path):
+    x = 50 + torch.randn(100, 2)
+    unbroken = fit(probgen.VAE.from_data(2 * x, seed=0), x, steps=20, seed=0)
+    fit(probgen.VAE.from_data(2 * x, seed=0), x, steps=7, seed=0, checkpoint=tmp_path)
+    resumed = fit(probgen.VAE((2,)), x, steps=20, seed=0, checkpoint=tmp_path)
+    assert resumed.validation_loss == unbroken.validation_loss
+
+
 def test_saving_along_the_way_changes_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(checkpoint, "SECONDS_BETWEEN", 0)
     monkeypatch.setattr(checkpoint, "MOST_TIME_SHARE", 100)

@@ -48,17 +48,23 @@ class Checkpoint:
         """The seed that the saved run used, which was drawn at random if it was given none."""
         return None if self.saved is None else self.saved[0]["seed"]
 
-    def restore(self, run: Run, steps: int | None) -> None:
-        """Put the saved run, if there is one, into a new run and the global generators."""
+    def restore_model(self, chain: Chain, steps: int | None) -> None:
+        """Load the saved weights and units, if any. This comes before any row is mapped."""
         if self.saved is None:
             return
-        (contents, tensors), self.saved = self.saved, None
+        contents, tensors = self.saved
         if steps is not None and steps < (done := contents["history"]["steps"]):
             raise ValueError(
                 f"The checkpoint in {self.path.parent} is at step {done}, past steps={steps}. Ask "
                 "for at least that many, or give this run a folder of its own."
             )
-        run.chain.load_state_dict(_under("model", tensors))
+        chain.load_state_dict(_under("model", tensors))
+
+    def restore(self, run: Run) -> None:
+        """Put the rest of the saved run into a new run and the global generators."""
+        if self.saved is None:
+            return
+        (contents, tensors), self.saved = self.saved, None
         for name, live in run.optimizer.tensors().items():
             live.copy_(tensors[f"optimizer.{name}"])
         run.best = _under("best", tensors)

@@ -108,6 +108,8 @@ def fit(
         held_out = held.gather(MOST_HELD_OUT if held is train else math.inf)
         if learn_units and model.untrained:
             _learn_units(model, source)
+        if saver is not None:
+            saver.restore_model(model, steps)
         with moved(model, target, stay=device is not None), model.mode(training=True):
             goal = (
                 Objective(model, objective, samples, bfloat16)
@@ -117,7 +119,7 @@ def fit(
             run = Run(goal, to_internal(model, held_out), batch_size, lr, seed)
             with run.optimizer.attached(), goal.threads(batch_size):
                 if saver is not None:
-                    saver.restore(run, steps)
+                    saver.restore(run)
                 batches = train.batches(batch_size, seed, run.history.steps, internal=goal.internal)
                 try:
                     _drive(run, batches, steps, deadline, saver, progress)

@@ -15,6 +15,7 @@ from probgen.chains.chain import Chain
 from probgen.chains.diffusion import DiffusionChain
 from probgen.chains.learned import LearnedChain
 from probgen.checks import one_of
+from probgen.space.units import Units
 
 # Below this many multiply-adds a step, waking other threads costs more than they save.
 THREADED_WORK = 10_000_000
@@ -67,7 +68,9 @@ class Objective:
         A denoiser never uses it: early in the chain the noise is smaller than bfloat16's rounding.
         """
         chain = self.chain
-        if not isinstance(chain, LearnedChain) or chain.like.dtype != torch.float32:
+        # Values that were never standardised may need any number of digits.
+        raw = any(u.learned and not u.is_set for u in chain.modules() if isinstance(u, Units))
+        if raw or not isinstance(chain, LearnedChain) or chain.like.dtype != torch.float32:
             self.bfloat16 = False
             return
         large = self._work(batch_size) >= BFLOAT16_WORK
