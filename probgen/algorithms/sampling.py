@@ -11,7 +11,7 @@ from probgen.chains.chain import Chain
 from probgen.chains.diffusion import DiffusionChain
 from probgen.chains.observation import Observation
 from probgen.checks import whole
-from probgen.maths.prediction import Mixture, mixture, stride
+from probgen.maths.prediction import Blend, blend, stride
 from probgen.seeding import seeded
 
 # Given a number of rows and their encoded contexts, returns them in the data's units.
@@ -64,7 +64,7 @@ def strided(chain: DiffusionChain, steps: int | None, *, mean: bool, trajectory:
     s, t = visited[1:], visited[:-1]
     keep, gain, variance = stride(chain.schedule, chain.prediction, chain.variance, s, t)
     moves = list(zip(path, keep.tolist(), gain.tolist(), variance.sqrt().tolist(), strict=False))
-    mixes = torch.stack(mixture(chain.schedule, chain.prediction, t), -1).to(chain.like)
+    mixes = torch.stack(blend(chain.schedule, chain.prediction, t), -1).to(chain.like)
 
     def draw(n: int, context: Tensor | None) -> Tensor:
         states = []
@@ -74,7 +74,7 @@ def strided(chain: DiffusionChain, steps: int | None, *, mean: bool, trajectory:
                 states.append(chain.space.to_data(x, draws=False))
             output = chain.output(x, step, context)
             if chain.clip:
-                output = chain.clipped(output, x, Mixture(*mixes[i]))
+                output = chain.clipped(output, x, Blend(*mixes[i]))
             x = (keep * x).add_(output, alpha=gain)
             if i < len(moves) - 1:
                 x.add_(torch.randn_like(x), alpha=scale)

@@ -21,7 +21,7 @@ from probgen.chains.chain import Batch, Chain, weighted
 from probgen.chains.latents import WithoutKL, normal
 from probgen.chains.observation import Observation, log_likelihood
 from probgen.maths import gaussian
-from probgen.maths.prediction import Mixture
+from probgen.maths.prediction import Blend
 from probgen.maths.schedule import Schedule
 from probgen.maths.step_table import AtStep, StepTable
 from probgen.maths.tensors import sum_cells
@@ -94,7 +94,7 @@ class DiffusionChain(Chain):
         """Return the KL at step t, or -log p(x_0 | x_1) at t = 1, at the x_t that eps makes."""
         at = self.at(t)
         x_t, target = _noised(x, eps, at)
-        output = self.clipped(self.output(x_t, t, context), x_t, at.mixture)
+        output = self.clipped(self.output(x_t, t, context), x_t, at.blend)
         cost = self._sum(torch.addcmul(at.constant, at.output_weight, (output - target).square()))
         if not self.space.likelihood.levels:
             return cost
@@ -207,7 +207,7 @@ class DiffusionChain(Chain):
         x_t = x_t if free is None else torch.where(free, x_t, 0)
         return call(self.network, "network", x_t, n, t, context, shape=self.shape)[0]
 
-    def clipped(self, output: Tensor, x_t: Tensor, mix: Mixture) -> Tensor:
+    def clipped(self, output: Tensor, x_t: Tensor, mix: Blend) -> Tensor:
         """Return the nearest output whose estimate of x_0 is in [-1, 1], if the model clips."""
         if not self.clip:
             return output
@@ -223,7 +223,7 @@ class DiffusionChain(Chain):
     ) -> tuple[Tensor, Tensor]:
         """Return the mean and scale of p(x_{t-1} | x_t)."""
         at = self.at(t)
-        output = self.clipped(self.output(x_t, t, context), x_t, at.mixture)
+        output = self.clipped(self.output(x_t, t, context), x_t, at.blend)
         return at.keep * x_t + at.gain * output, at.scale
 
     def _normal(self, loc: Tensor, scale: Tensor) -> TorchDistribution:

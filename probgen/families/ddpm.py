@@ -11,7 +11,7 @@ from probgen.chains.diffusion import DiffusionChain
 from probgen.checks import one_of
 from probgen.families.base import Family
 from probgen.maths import likelihoods
-from probgen.maths.prediction import PREDICTIONS, VARIANCES, mixture
+from probgen.maths.prediction import PREDICTIONS, VARIANCES, blend
 from probgen.maths.schedule import Schedule, Step
 from probgen.maths.tensors import per_row
 from probgen.networks import defaults
@@ -122,7 +122,7 @@ class DDPM(DiffusionChain, Family):
         """Return the noise that the network sees in internal states x_t, whatever it predicts."""
         x_t = self._states(x_t, "x_t")
         t, c = self._conditions(t, context, len(x_t), least=1, whole=self.whole_steps)
-        mix = mixture(self.schedule, self.prediction, t)
+        mix = blend(self.schedule, self.prediction, t)
         weights = (per_row(w / mix.det, x_t, len(self.shape)) for w in (mix.signal, mix.p))
         of_output, of_state = weights
         return of_output * self.output(x_t, t, c) - of_state * x_t

@@ -1,7 +1,7 @@
 """What a diffusion network's output means.
 
 A noisy state is x_t = signal * x_0 + noise * eps, with signal = sqrt(abar_t) and
-noise = sqrt(1 - abar_t). The network estimates another mixture of the same two,
+noise = sqrt(1 - abar_t). The network estimates another blend of the same two,
 
     target = p * x_0 + q * eps,
 
@@ -21,7 +21,7 @@ PREDICTIONS = ("noise", "data", "velocity")
 VARIANCES = ("beta", "posterior")
 
 
-class Mixture(NamedTuple):
+class Blend(NamedTuple):
     """The five numbers above, at some steps."""
 
     signal: Tensor
@@ -39,12 +39,12 @@ class Stride(NamedTuple):
     variance: Tensor
 
 
-def mixture(schedule: Schedule, prediction: str, t: Tensor) -> Mixture:
+def blend(schedule: Schedule, prediction: str, t: Tensor) -> Blend:
     """Return what the network estimates at steps t."""
     signal, variance = schedule.transition_weights(torch.zeros_like(t), t)
     noise, zero, one = variance.sqrt(), torch.zeros_like(signal), torch.ones_like(signal)
     p, q = {"noise": (zero, one), "data": (one, zero), "velocity": (-noise, signal)}[prediction]
-    return Mixture(signal, noise, p, q, signal * q - noise * p)
+    return Blend(signal, noise, p, q, signal * q - noise * p)
 
 
 def stride(schedule: Schedule, prediction: str, variance: str, s: Tensor, t: Tensor) -> Stride:
@@ -55,7 +55,7 @@ def stride(schedule: Schedule, prediction: str, variance: str, s: Tensor, t: Ten
     """
     weight_t, weight_0, bridge = schedule.bridge_weights(s, t)
     _, forward = schedule.transition_weights(s, t)
-    mix = mixture(schedule, prediction, t)
+    mix = blend(schedule, prediction, t)
     return Stride(
         keep=weight_t + weight_0 * mix.q / mix.det,
         gain=-weight_0 * mix.noise / mix.det,

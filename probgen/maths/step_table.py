@@ -8,7 +8,7 @@ from torch import Tensor
 from probgen.maths import gaussian
 from probgen.maths.likelihoods import LOG_ROOT_2PI
 from probgen.maths.precision import KeepsPrecision
-from probgen.maths.prediction import Mixture, mixture, stride
+from probgen.maths.prediction import Blend, blend, stride
 from probgen.maths.schedule import Schedule
 
 # The share of draws spread evenly over the steps, so that none is starved.
@@ -18,7 +18,7 @@ EVEN_SHARE = 0.25
 class AtStep(NamedTuple):
     """The table's entries at some steps t."""
 
-    # x_t and the network's target: the fields of `prediction.Mixture`.
+    # x_t and the network's target: the fields of `prediction.Blend`.
     signal: Tensor
     noise: Tensor
     p: Tensor
@@ -42,8 +42,8 @@ class AtStep(NamedTuple):
     noise_weight: Tensor
 
     @property
-    def mixture(self) -> Mixture:
-        return Mixture(*self[:5])
+    def blend(self) -> Blend:
+        return Blend(*self[:5])
 
 
 class StepTable(KeepsPrecision):
@@ -56,7 +56,7 @@ class StepTable(KeepsPrecision):
     def __init__(self, schedule: Schedule, prediction: str, variance: str) -> None:
         super().__init__()
         t = torch.arange(1, schedule.timesteps + 1, device="cpu")
-        mix = mixture(schedule, prediction, t)
+        mix = blend(schedule, prediction, t)
         root_alpha, beta = schedule.transition_weights(t - 1, t)
         weight_t, weight_0, bridge = schedule.bridge_weights(t - 1, t)
         keep, gain, reverse = stride(schedule, prediction, variance, t - 1, t)

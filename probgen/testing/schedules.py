@@ -1,0 +1,73 @@
+"""Checking a user's noise schedule."""
+
+import warnings
+from typing import Any
+
+import pyro
+import torch
+from torch import Tensor
+
+from probgen.checks import positive, whole
+from probgen.maths.schedule import Schedule
+from probgen.testing import strategies
+from probgen.testing.exact import GaussianMixture
+from probgen.testing.search import require, search
+
+_STANDARD = GaussianMixture([1.0], [[0.0]], [[[1.0]]])
+
+
+def check_schedule(
+    schedule: Any,
+    *,
+    timesteps: Any = None,
+    final_alpha_bar: float = 1e-4,
+    examples: int = 50,
+    seed: int = 0,
+) -> None:
+    """Raise AssertionError unless a schedule is valid, reaches noise, and works in float32.
+
+    Args:
+        schedule: A Schedule or its betas, or a function from T to either.
+        timesteps: For a function, the T to try: a number or a strategy. By default 1 to 4000.
+        final_alpha_bar: The most of the signal's variance that may be left at step T.
+    """
+    positive("final_alpha_bar", final_alpha_bar)
+
+    def check(T: int) -> None:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "This schedule stops short")  # It fails below.
+            made = schedule(whole("timesteps", T)) if callable(schedule) else schedule
+            made = made if isinstance(made, Schedule) else Schedule(made)
+        require(made.timesteps == T, f"Asked for {T} steps, the schedule has {made.timesteps}.")
+        left = float(made.alpha_bar(T))
+        require(
+            left <= final_alpha_bar,
+            f"The schedule stops short of noise: its final alpha-bar is {left:.3g}, above "
+            f"{final_alpha_bar:g}, so samples would be biased. Make the betas larger.",
+        )
+        _check_float32(made)
+
+    if not callable(schedule):
+        timesteps = schedule.timesteps if isinstance(schedule, Schedule) else len(schedule)
+    elif timesteps is None:
+        timesteps = strategies.timesteps(4000)
+    search(check, "timesteps", timesteps, examples, seed)
+
+
+def _check_float32(schedule: Schedule) -> None:
+    """At every reverse step, score a state one standard deviation out, in both precisions."""
+    t = torch.arange(1, schedule.timesteps + 1)
+
+    def log_prob(dtype: torch.dtype) -> Tensor:
+        with pyro.validation_enabled(False):
+            p = _STANDARD.ddpm(schedule).to(dtype).reverse(torch.ones(len(t), 1), t)
+            return p.log_prob(p.mean + p.stddev)
+
+    single, double = log_prob(torch.float32), log_prob(torch.float64)
+    off = ~((single - double).abs() <= 0.01)
+    first = int(off.int().argmax())
+    require(
+        not off.any(),
+        f"float32 loses step {first + 1}: a log density of {double[first]:.6g} comes out as "
+        f"{single[first]:.6g}. Move its beta, {schedule.betas[first]:.3g}, away from 0 and 1.",
+    )
