@@ -154,7 +154,8 @@ class Schedule:
 
         It needs 0 < s_step < t <= T. Shapes are as in `transition`.
         """
-        x_t, x_0 = torch.broadcast_tensors(_floats(x_t), _floats(x_0))
+        dtype = torch.promote_types(_floats(x_t).dtype, _floats(x_0).dtype)
+        x_t, x_0 = torch.broadcast_tensors(*(torch.as_tensor(x, dtype=dtype) for x in (x_t, x_0)))
         s, t = self._ordered(s_step, t, x_t.device)
         if (s == 0).any():
             raise ValueError(
