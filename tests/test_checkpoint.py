@@ -59,10 +59,10 @@ def test_saving_along_the_way_changes_nothing(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"family": "DDPM"}, "another model"),
-        ({"rows": 99}, "another data"),
-        ({"batch_size": 7}, "another batch_size"),
-        ({"seed": 1}, "another seed"),
+        ({"family": "DDPM"}, "differing in: model"),
+        ({"rows": 99}, "differing in: data"),
+        ({"batch_size": 7}, "differing in: batch_size"),
+        ({"seed": 1}, "differing in: seed"),
         ({"steps": 3}, "at step 7, past steps=3"),
     ],
 )

@@ -21,6 +21,10 @@ def _in_a_folder(tmp_path, monkeypatch):
     np.save("data.npy", table)
 
 
+def read(path, header, decimal=None):
+    return datafiles.read(path, header, decimal).rows
+
+
 def run(line, code=0):
     result = CliRunner().invoke(main, line, catch_exceptions=False)
     assert result.exit_code == code, result.output
@@ -31,11 +35,11 @@ def run(line, code=0):
 @pytest.mark.parametrize("suffix", ["csv", "npy"])
 def test_the_commands_do_what_the_library_does(family, suffix, tmp_path):
     run(f"fit data.{suffix} --out model --model {family} --steps 5 --seed 0 --device cpu")
-    model, data = probgen.load("model"), datafiles.read(tmp_path / f"data.{suffix}", None)
+    model, data = probgen.load("model"), read(tmp_path / f"data.{suffix}", None)
     assert model.family in run("info model")
 
     run("sample model -n 7 --out drawn.csv --seed 1 --device cpu")
-    drawn = datafiles.read(tmp_path / "drawn.csv", None)
+    drawn = read(tmp_path / "drawn.csv", None)
     assert np.array_equal(drawn, np.asarray(model.sample(7, seed=1)))
     run("score model drawn.csv")
 
@@ -68,13 +72,14 @@ def test_integer_images_go_in_and_come_out():
         "a;b\n1,5;20\n2,5;-30\n0,125;1e-6\n",
         "a\tb\n1.5\t20\n2.5\t-30\n0.125\t1e-6\n",
         "\n a , b \n1.5 , 20\n\n2.5, -30\n0.125, 1e-6\n,\n",
+        "# a,b\n1.5,20\n2.5,-30\n0.125,1e-6\n",
         ",a,b\n0,1.5,20\n1,2.5,-30\n2,0.125,1e-6\n",
         "a,b,\n1.5,20,\n2.5,-30,\n0.125,1e-6,\n",
     ],
 )
 def test_a_csv_as_people_save_it_reads_like_a_clean_one(text, tmp_path):
     (tmp_path / "in.csv").write_bytes(text.encode())
-    frame = datafiles.read(tmp_path / "in.csv", None)
+    frame = read(tmp_path / "in.csv", None)
     assert list(frame) == ["a", "b"]
     assert np.array_equal(frame, ROWS)
 
@@ -82,15 +87,15 @@ def test_a_csv_as_people_save_it_reads_like_a_clean_one(text, tmp_path):
 def test_a_first_line_of_numbers_is_data_unless_it_counts_the_columns(tmp_path):
     path = tmp_path / "in.csv"
     np.savetxt(path, ROWS, delimiter=",")
-    assert np.array_equal(datafiles.read(path, None), ROWS)
-    assert np.array_equal(datafiles.read(path, True), ROWS[1:])
+    assert np.array_equal(read(path, None), ROWS)
+    assert np.array_equal(read(path, True), ROWS[1:])
     for index in (False, True):
         pd.DataFrame(ROWS).to_csv(path, index=index)
-        assert np.array_equal(datafiles.read(path, None), ROWS)
+        assert np.array_equal(read(path, None), ROWS)
     path.write_text("0,1\n1,1\n0,0\n")
     with pytest.raises(ValueError, match="--header or --no-header"):
-        datafiles.read(path, None)
-    assert len(datafiles.read(path, False)) == 3
+        read(path, None)
+    assert len(read(path, False)) == 3
 
 
 @pytest.mark.parametrize(
@@ -101,6 +106,10 @@ def test_a_first_line_of_numbers_is_data_unless_it_counts_the_columns(tmp_path):
         ("in.csv", b"1,2\n3,4,5\n", "not a table"),
         ("in.csv", b"a,b\n1,2,3\n4,5,6\n", "not a table"),
         ("in.csv", b"a,a\n1,2\n", "used twice"),
+        ("in.csv", b"a\tb\n216\t1,185\n108\t810\n", "separate thousands"),
+        ("in.csv", b"a;b\n216;1.185\n108;810\n", "separate thousands"),
+        ("in.csv", b",2019,2020\n0,1.5,2\n", "--header"),
+        ("in.csv", b"1 2\n3 4\n", "separated by commas"),
         ("in.csv", b"", "not a table"),
         ("in.csv", b"a,b\n", "not a table"),
         ("in.csv", "größe\n1\n".encode("cp1252"), "UTF-8"),
@@ -125,6 +134,25 @@ def test_other_mistakes_get_a_message_and_lose_nothing(tmp_path):
     assert "(N, 2)" in run("score model wide.npy", code=1)
     assert "also an input" in run("score model data.csv --out data.csv", code=1)
     assert (tmp_path / "data.csv").read_bytes() == before
+
+
+def test_a_model_replaces_only_a_model(tmp_path):
+    before = (tmp_path / "data.csv").read_bytes()
+    (tmp_path / "notes").write_bytes(before)
+    assert "names data" in run("fit data.npy --out data.csv", code=1)
+    assert "would be lost" in run("fit data.npy --out notes", code=1)
+    assert "needs a folder" in run("fit data.npy --out model --checkpoint notes", code=1)
+    assert (tmp_path / "data.csv").read_bytes() == (tmp_path / "notes").read_bytes() == before
+    for _ in range(2):
+        run("fit data.npy --out model --steps 1")
+
+
+def test_scores_line_up_with_the_rows_whatever_the_names(tmp_path):
+    (tmp_path / "years.csv").write_text("2019;2020\n1,125;2\n;\n3;4,250\n")
+    assert read(tmp_path / "years.csv", True, ",").to_numpy().tolist() == [[1.125, 2], [3, 4.25]]
+    run("fit years.csv --out model --header --decimal , --steps 1")
+    run("score model years.csv --decimal , --out scores.csv")
+    assert pd.read_csv("scores.csv").log_likelihood.isna().tolist() == [False, True, False]
 
 
 def test_help_does_not_import_torch():

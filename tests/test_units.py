@@ -148,3 +148,18 @@ def test_a_frame_is_matched_by_name_and_comes_back_as_one():
         for model, held in zip(in_order, (frame, shuffled), strict=True)
     ]
     assert losses[0] == losses[1]
+
+
+def test_a_series_is_one_row_matched_by_name():
+    frame = pd.DataFrame({"a": [1.0, 2.0, 4.0], "b": [50.0, 70.0, 60.0]})
+    model = small("VAE", frame, frame)
+    row, turned = frame.iloc[0], frame.iloc[0][::-1]
+    expected = model.elbo(frame[:1], frame[:1], seed=0).value
+    assert torch.equal(model.elbo(turned, turned, seed=0).value, expected)
+    with pytest.raises(ValueError, match="lacks the columns"):
+        model.sample(2, row.rename({"a": "c"}))
+
+
+def test_whole_numbers_far_from_zero_are_not_taken_for_labels():
+    with pytest.raises(ValueError, match="context_dim=1"):
+        probgen.VAE.from_data(torch.randn(54, 1), context=torch.arange(43, 97))

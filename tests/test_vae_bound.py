@@ -117,3 +117,26 @@ def test_bits_per_dim_of_fair_coins_is_one():
     estimate = probgen.VAE((3,), 3, likelihood="bernoulli", **networks).elbo([[0, 1, 1]])
     assert estimate.bits_per_dim.item() == pytest.approx(1)
     assert estimate.terms["reconstruction"].item() == pytest.approx(-3 * math.log(2))
+
+
+def test_asking_a_model_never_changes_it():
+    class Noisy(torch.nn.Sequential):
+        def __init__(self, outputs):
+            super().__init__(
+                torch.nn.Linear(2, outputs), torch.nn.BatchNorm1d(outputs), torch.nn.Dropout()
+            )
+
+        def forward(self, x, t=None):
+            output = super().forward(x)
+            return output.chunk(2, -1) if output.shape[1] == 4 else output
+
+    vae = probgen.VAE(2, 2, encoder=Noisy(4), decoder=Noisy(2))
+    ddpm, x = probgen.DDPM(2, network=Noisy(2)), torch.randn(1, 2)
+    before = [v.clone() for model in (vae, ddpm) for v in model.state_dict().values()]
+    for ask in (vae.encode, vae.decode, lambda x: ddpm.reverse(x, 5)):
+        assert torch.equal(ask(x).mean, ask(x).mean)
+        assert ask(x).mean.requires_grad
+    assert torch.equal(ddpm.predict_noise(x, 5), ddpm.predict_noise(x, 5))
+    after = [v for model in (vae, ddpm) for v in model.state_dict().values()]
+    assert all(map(torch.equal, before, after))
+    assert vae.training

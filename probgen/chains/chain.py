@@ -192,16 +192,20 @@ class Chain(nn.Module, ABC):
         return x, self.contexts.read_rows(context, len(x))
 
     @contextmanager
-    def mode(self, *, training: bool) -> Iterator[None]:
-        """Switch gradients, dropout and batch statistics on or off, for one block only."""
+    def mode(self, *, training: bool, gradients: bool | None = None) -> Iterator[None]:
+        """Switch dropout, batch statistics and with them gradients on or off, for one block."""
         before = [(module, module.training) for module in self.modules()]
         self.train(training)
         try:
-            with torch.set_grad_enabled(training):
+            with torch.set_grad_enabled(training if gradients is None else gradients):
                 yield
         finally:
             for module, was_training in before:
                 module.training = was_training
+
+    def query(self) -> AbstractContextManager[None]:
+        """Ask the networks without changing them or dropping units. Gradients still flow."""
+        return self.mode(training=False, gradients=torch.is_grad_enabled())
 
     def mark_untrained(self) -> None:
         """Remember the weights as built, to tell later whether anything has trained them."""

@@ -9,6 +9,7 @@ import click
 import probgen
 
 if TYPE_CHECKING:
+    from probgen.cli.datafiles import Table
     from probgen.families.base import Family
 
 FAMILIES = {"ddpm": "DDPM", "vae": "VAE", "hvae": "HierarchicalVAE"}
@@ -23,6 +24,10 @@ header_option = click.option(
     "--header/--no-header",
     default=None,
     help="Whether a CSV's first line names its columns. [default: yes if it holds text]",
+)
+
+decimal_option = click.option(
+    "--decimal", type=click.Choice([".", ","]), help="A CSV's decimal mark, where it is in doubt."
 )
 
 
@@ -64,6 +69,7 @@ def main() -> None:
 @click.option("--checkpoint", type=OUTPUT, help="A folder from which the same command resumes.")
 @click.option("--quiet", is_flag=True, help="Show no progress.")
 @header_option
+@decimal_option
 @device_option
 @seed_option
 def fit(
@@ -74,12 +80,14 @@ def fit(
     levels: int | None,
     quiet: bool,
     header: bool | None,
+    decimal: str | None,
     seed: int | None,
     **options: Any,
 ) -> None:
     """Train a model on DATA, a .npy or a numeric .csv file."""
     _check_output(out, data)
-    rows = _read(data, header)
+    _check_model_output(out)
+    rows = _read(data, header, decimal).rows
     kind = getattr(probgen, FAMILIES[family])
     model = kind.from_data(rows, likelihood=likelihood, levels=levels, seed=seed)
     try:
@@ -125,6 +133,7 @@ def sample(model_file: Path, count: int, out: Path, device: str | None, seed: in
 @click.option("--out", type=OUTPUT, help="A .csv or .npy file for each row's value and error.")
 @click.option("--samples", type=int, help="Network evaluations per row: fewer is quicker, noisier.")
 @header_option
+@decimal_option
 @device_option
 @seed_option
 def score(
@@ -132,10 +141,12 @@ def score(
     data: Path,
     out: Path | None,
     header: bool | None,
+    decimal: str | None,
     device: str | None,
     **options: Any,
 ) -> None:
     """Bound the log-likelihood of each row of DATA under MODEL, from below."""
+    import pandas as pd
     import torch
 
     from probgen.cli import datafiles
@@ -143,7 +154,9 @@ def score(
     if out is not None:
         _check_output(out, model_file, data)
         datafiles.check_suffix(out)
-    estimate = _load(model_file, device).elbo(_read(data, header), **options)
+    model = _load(model_file, device)
+    rows, places = _read(data, header, decimal, model.space.columns or ())
+    estimate = model.elbo(rows, **options)
     value = estimate.value.double()
     # The spread over rows already holds each row's Monte Carlo error.
     error = value.std() / len(value) ** 0.5 if len(value) > 1 else estimate.stderr[0]
@@ -153,6 +166,8 @@ def score(
     )
     if out is not None:
         table = torch.stack([estimate.value, estimate.stderr], -1).cpu().numpy()
+        if places is not None:  # An empty row gets an empty score, so that the rest line up.
+            table = pd.DataFrame(table, places).reindex(range(places[-1] + 1)).to_numpy()
         datafiles.write(out, table, ["log_likelihood", "stderr"])
 
 
@@ -175,13 +190,32 @@ def _check_output(out: Path, *inputs: Path) -> None:
         raise ValueError(f"{out} is also an input, and would be lost. Choose another --out.")
 
 
-def _read(path: Path, header: bool | None) -> Any:
+def _check_model_output(out: Path) -> None:
+    """A model may take the place of an earlier model, but never of data."""
+    from probgen.algorithms import files
+    from probgen.cli.datafiles import SUFFIXES
+
+    if out.suffix.lower() in SUFFIXES:
+        raise ValueError(
+            f"--out is the model's file, but {out} names data. End it in .safetensors."
+        )
+    if out.exists() and out.stat().st_size:
+        try:
+            files.read(out, "model")
+        except ValueError:
+            raise ValueError(
+                f"{out} exists and is no model that opens, so it would be lost. Choose another "
+                "--out, or delete it first."
+            ) from None
+
+
+def _read(path: Path, *how: Any) -> "Table":
     from probgen.cli import datafiles
 
-    rows = datafiles.read(path, header)
-    names = "named" if hasattr(rows, "columns") else "unnamed"
-    click.echo(f"Read {path}: shape {rows.shape}, {names} columns.", err=True)
-    return rows
+    table = datafiles.read(path, *how)
+    names = "named" if hasattr(table.rows, "columns") else "unnamed"
+    click.echo(f"Read {path}: shape {table.rows.shape}, {names} columns.", err=True)
+    return table
 
 
 def _load(path: Path, device: str | None) -> "Family":

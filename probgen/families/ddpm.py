@@ -125,7 +125,8 @@ class DDPM(DiffusionChain, Family):
         mix = blend(self.schedule, self.prediction, t)
         weights = (per_row(w / mix.det, x_t, len(self.shape)) for w in (mix.signal, mix.p))
         of_output, of_state = weights
-        return of_output * self.output(x_t, t, c) - of_state * x_t
+        with self.query():
+            return of_output * self.output(x_t, t, c) - of_state * x_t
 
     def reverse(self, x_t: Any, t: Step, context: Any = None) -> TorchDistribution:
         """Return p(x_{t-1} | x_t), a Gaussian in internal coordinates.
@@ -134,7 +135,8 @@ class DDPM(DiffusionChain, Family):
         """
         x_t = self._states(x_t, "x_t")
         t, c = self._conditions(t, context, len(x_t), least=1)
-        return self.p_level(t - 1, x_t, c)
+        with self.query():
+            return self.p_level(t - 1, x_t, c)
 
     def step_kl(self, x_0: Any, t: Step, noise: Any, context: Any = None) -> Tensor:
         """Return KL(q(x_{t-1} | x_t, x_0) || p(x_{t-1} | x_t)) per row, for t >= 2.

@@ -44,7 +44,7 @@ def load(path: files.PathLike, *, device: Any = "cpu", **networks: Any) -> Famil
     model.to(choose_device(model, device), getattr(torch, contents["dtype"]))
     model.load_state_dict(tensors)
     model.space.columns, model.contexts.columns = contents["columns"], contents["context_columns"]
-    return model
+    return model.eval()
 
 
 def describe(path: files.PathLike) -> dict[str, Any]:

@@ -89,15 +89,17 @@ class _Autoencoder(LearnedChain, Family):
             )
         check_finite(z, "z")
         c = self.contexts.read(context, z.shape[-2] if z.ndim > 1 else None)
-        return self.p_data(z, self.contexts.encode(c, self.like))
+        with self.query():
+            return self.p_data(z, self.contexts.encode(c, self.like))
 
     def _encode(self, x: Any, context: Any) -> list[TorchDistribution]:
         x, c = self.read(x, context, training=True)
         c = self.contexts.encode(c, self.like)
-        evidence = self.q_evidence(self.internal(x), c)
-        found = [self.q_level(self.depth, None, evidence, c)]
-        for level in range(self.depth - 1, 0, -1):
-            found.insert(0, self.q_level(level, found[0].rsample(), evidence, c))
+        with self.query():
+            evidence = self.q_evidence(self.internal(x), c)
+            found = [self.q_level(self.depth, None, evidence, c)]
+            for level in range(self.depth - 1, 0, -1):
+                found.insert(0, self.q_level(level, found[0].rsample(), evidence, c))
         return found
 
 

@@ -34,6 +34,8 @@ def as_tensor(data: Any, what: str, columns: Sequence[str | int] | None = None) 
         what: The argument's name, for messages.
         columns: The columns to take from a DataFrame, by name.
     """
+    if columns and _is_named_row(data, columns):
+        data = data.to_frame().T.infer_objects()
     if (names := column_names(data)) is not None:
         # As text, since a column named 0 comes back from a file as "0".
         frame = data.set_axis([str(name) for name in names], axis=1)
@@ -65,6 +67,14 @@ def cell_name(index: Sequence[int], columns: Sequence[str | int] | None) -> str:
     if len(index) > 1:
         return f"cell {tuple(index)}"
     return f"column {columns[index[0]] if columns else index[0]!r}"
+
+
+def _is_named_row(data: Any, columns: Sequence[str | int]) -> bool:
+    """Whether data is a Series that holds one row, rather than the only column."""
+    pandas = sys.modules.get("pandas")
+    if pandas is None or not isinstance(data, pandas.Series):
+        return False
+    return len(columns) > 1 or (isinstance(columns[0], str) and columns[0] in data.index)
 
 
 def _frame_values(frame: "DataFrame", what: str, columns: list[str]) -> np.ndarray:

@@ -114,7 +114,7 @@ def infer_options(context: Any) -> dict[str, int]:
     if c.numel() == 0:
         raise ValueError("context is empty. Pass one label for each row.")
     classes, seen = int(c.max()) + 1, len(c.unique())
-    if c.min() < 0 or classes > 2 * seen:
+    if c.min() not in (0, 1) or classes > 2 * seen:
         raise ValueError(
             f"context holds {seen} different integers from {int(c.min())} to {classes - 1}, which "
             "do not look like labels counted from 0. Pass context_dim=1 if they are a covariate, "

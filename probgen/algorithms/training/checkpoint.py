@@ -26,6 +26,8 @@ class Checkpoint:
     def __init__(
         self, folder: files.PathLike, chain: Chain, sources: list[Source], settings: dict[str, Any]
     ) -> None:
+        if Path(folder).is_file():
+            raise FileExistsError(f"{folder} is a file, but a checkpoint needs a folder. Name one.")
         Path(folder).mkdir(parents=True, exist_ok=True)
         self.path = files.check_writable(Path(folder) / "checkpoint.safetensors")
         self.identity = {
@@ -39,7 +41,7 @@ class Checkpoint:
             before = self.saved[0]["identity"]
             if changed := [key for key, now in self.identity.items() if before.get(key) != now]:
                 raise ValueError(
-                    f"The checkpoint in {folder} is of a run with another {', '.join(changed)}. "
+                    f"The checkpoint in {folder} is of a run differing in: {', '.join(changed)}. "
                     "Repeat that run's call to resume it, or give this one a folder of its own."
                 )
 

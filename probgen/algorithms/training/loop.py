@@ -98,6 +98,7 @@ def fit(
         share = float(validation) if isinstance(validation, Real) else None
         settings = {"batch_size": batch_size, "lr": lr, "objective": objective, "seed": seed}
         settings |= {"samples": samples, "loss": type(loss).__name__, "validation": share}
+        settings["transform"] = getattr(transform, "__qualname__", type(transform).__name__)
         saver = Checkpoint(checkpoint, model, [source, held], settings)
         seed = seed if saver.seed is None else saver.seed
     if seed is None:
@@ -126,6 +127,7 @@ def fit(
                 finally:
                     run.finish()
 
+    model.eval()
     run.history.seconds = time.monotonic() - started
     _report(run.history)
     return run.history
