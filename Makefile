@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # The package allows 2.11 to 2.14. This is the release that the set-up and CI use.
 TORCH := torch==2.13.0
 
-.PHONY: setup demo test lint benchmark
+.PHONY: setup demo test lint claims claims-long mutate benchmark
 
 setup: $(VENV)/.installed
 
@@ -24,6 +24,16 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+claims: setup
+	$(BIN)/python -m pytest derivations --quiet --claims
+
+claims-long: setup
+	PROFILE=long $(BIN)/python -m pytest derivations --quiet --claims
+
+mutate: setup
+	$(BIN)/python -m pip install --quiet --editable ".[mutation]"
+	$(BIN)/python -m derivations.mutate
 
 benchmark: setup
 	$(BIN)/python benchmarks/fit_speed.py

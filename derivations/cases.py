@@ -21,7 +21,6 @@ from probgen.testing.strategies import tensors as arrays
 claim, unmet = pytest.mark.claim, pytest.mark.unmet
 
 TOY = (0.36, 0.36)
-SINGLE = {"dtype": torch.float32}
 
 
 def ordinary_betas(min_steps=1, max_steps=4):
@@ -295,3 +294,8 @@ def factor_models(draw, max_latent_dim=2):
     exact = draw(linear_gaussians(max_latent_dim=max_latent_dim))
     guide = [draw(arrays((exact.latent_dim,), reals(3))) for _ in range(2)]
     return Factors(exact, draw(arrays((1, exact.dim))), *guide)
+
+
+def exact_draws(model, *args, **options):
+    with balanced_noise():
+        return floats(model.sample(PARTICLES, *args, **options))

@@ -312,3 +312,22 @@ def integrate(function, centres, scales, reach=12, points=241):
 def binary_rows(width):
     """Every row of zeros and ones."""
     return np.array(list(itertools.product([0.0, 1.0], repeat=width)))
+
+
+def rounded_gaussian(mean, scale, levels):
+    """The mass of each whole number, from a Gaussian's CDF to 120 digits."""
+    edges = [-mp.inf, *(k + 0.5 for k in range(levels - 1)), mp.inf]
+    z = [(edge - mp.mpf(mean)) / scale for edge in edges]
+    pairs = itertools.pairwise(z)
+    return [mp.ncdf(b) - mp.ncdf(a) if a < 0 else mp.ncdf(-a) - mp.ncdf(-b) for a, b in pairs]
+
+
+def data_mean(function, mean, variance):
+    """The mean over N(mean, variance) data of something quadratic in x."""
+    return normal(mean, variance).expect(lambda x: function(x.item()))
+
+
+def best_shift(loss):
+    """The minimiser of a quadratic."""
+    down, here, up = (loss(shift) for shift in (-1, 0, 1))
+    return (down - up) / (2 * (down - 2 * here + up))

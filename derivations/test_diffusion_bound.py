@@ -27,8 +27,7 @@ from derivations.cases import (
     unmet,
 )
 from derivations.compare import apart, close, constant_noise, floats, mean_is, tensor
-from derivations.oracles import mp
-from derivations.test_vae import rounded_gaussian
+from derivations.oracles import best_shift, data_mean, mp, rounded_gaussian
 from probgen import DDPM, Schedule
 from probgen.seeding import seeded
 from probgen.testing import GaussianMixture
@@ -314,17 +313,6 @@ def test_minus_the_levels_is_no_bound(beta, x):
     terms = exact_elbo(case.model, case.x)
     case.close(terms["value"], stats.norm.logpdf(x))
     assert -terms["levels"].sum() == 0 > case.oracle.evidence(x) + 0.9
-
-
-def data_mean(function, mean, variance):
-    """The mean over N(mean, variance) data of something quadratic in x."""
-    return oracles.normal(mean, variance).expect(lambda x: function(x.item()))
-
-
-def best_shift(loss):
-    """The minimiser of a quadratic."""
-    down, here, up = (loss(shift) for shift in (-1, 0, 1))
-    return (down - up) / (2 * (down - 2 * here + up))
 
 
 @claim("D38")

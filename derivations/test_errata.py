@@ -15,6 +15,7 @@ from derivations.cases import (
     Diffusion,
     Ladder,
     claim,
+    exact_draws,
     exact_elbo,
     first_loss,
     fixed_decoder,
@@ -24,8 +25,7 @@ from derivations.cases import (
     unit_vae,
 )
 from derivations.compare import PARTICLES, balanced_noise, close, constant_noise, floats, tensor
-from derivations.test_diffusion_bound import best_shift
-from derivations.test_sampling import exact_draws
+from derivations.oracles import best_shift
 from probgen import DDPM, Schedule
 from probgen.testing import GaussianMixture
 from probgen.testing.strategies import quiet_schedule

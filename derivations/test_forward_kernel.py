@@ -145,7 +145,7 @@ def test_the_kernel_gives_each_row_its_own_step(step_dims, event_dim, extra, exp
 
 
 @claim("D11")
-@given(betas(max_steps=1000) | betas(200, 200), UNIT := st.floats(0, 1), st.data())
+@given(betas(max_steps=1000) | betas(200, 200), st.floats(0, 1), st.data())
 def test_alpha_bar_keeps_its_digits_and_is_log_linear_between_steps(betas, share, data):
     schedule, left = quiet_schedule(betas), signal_left(betas)
     t = data.draw(st.integers(0, len(betas) - 1))

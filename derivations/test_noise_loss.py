@@ -23,8 +23,7 @@ from derivations.cases import (
     unmet,
 )
 from derivations.compare import DRAWS, PARTICLES, apart, close, floats, mean_is, tensor
-from derivations.oracles import mp
-from derivations.test_diffusion_bound import best_shift, data_mean
+from derivations.oracles import best_shift, data_mean, mp
 from probgen import DDPM
 from probgen.seeding import seeded
 from probgen.testing import GaussianMixture

@@ -14,6 +14,7 @@ from derivations.cases import (
     Diffusion,
     claim,
     diffusions,
+    exact_draws,
     factor_models,
     fixed_decoder,
     ladders,
@@ -24,9 +25,7 @@ from derivations.cases import (
 )
 from derivations.compare import (
     DRAWS,
-    PARTICLES,
     apart,
-    balanced_noise,
     close,
     floats,
     mean_is,
@@ -38,11 +37,6 @@ from probgen import DDPM, Schedule
 from probgen.seeding import seeded
 from probgen.testing import GaussianMixture
 from probgen.testing.strategies import betas, quiet_schedule, reals, scales, tensors
-
-
-def exact_draws(model, *args, **options):
-    with balanced_noise():
-        return floats(model.sample(PARTICLES, *args, **options))
 
 
 def same_moments(draws, law, size):

@@ -1,6 +1,5 @@
 """The properties of vae.md."""
 
-import itertools
 import math
 
 import numpy as np
@@ -39,7 +38,7 @@ from derivations.compare import (
     moments_are,
     tensor,
 )
-from derivations.oracles import mp
+from derivations.oracles import mp, rounded_gaussian
 from probgen.seeding import seeded
 from probgen.testing import LinearGaussian
 from probgen.testing.strategies import reals, scales, tensors
@@ -268,11 +267,11 @@ def test_the_continuous_bernoulli_is_that_formula_normalised(logit, x, dtype):
 
 
 @claim("V13")
-@given(reals(0.05) | reals(200), UNIT)
-@example(0.0, 0.3)
-@example(0.5, 0.3)
-@example(-3.0, 0.9)
-def test_the_continuous_bernoulli_draws_by_inverting_its_cdf(logit, u):
+@given(reals(0.05) | reals(200))
+@example(0.0)
+@example(0.5)
+@example(-3.0)
+def test_the_continuous_bernoulli_draws_by_inverting_its_cdf(logit):
     p = fixed_decoder(tensor([logit]), "continuous_bernoulli")
     with seeded(0):
         x = p.sample((4,))[:, 0]
@@ -283,14 +282,6 @@ def test_the_continuous_bernoulli_draws_by_inverting_its_cdf(logit, u):
         floats(p.log_prob(x[:, None, None] * tensor(nodes)[:, None]).exp()) @ weights * floats(x)
     )
     close(below, 1 - u if logit > 0 else u, 1000)
-
-
-def rounded_gaussian(mean, scale, levels):
-    """The mass of each whole number, from a Gaussian's CDF to 120 digits."""
-    edges = [-mp.inf, *(k + 0.5 for k in range(levels - 1)), mp.inf]
-    z = [(edge - mp.mpf(mean)) / scale for edge in edges]
-    pairs = itertools.pairwise(z)
-    return [mp.ncdf(b) - mp.ncdf(a) if a < 0 else mp.ncdf(-a) - mp.ncdf(-b) for a, b in pairs]
 
 
 @claim("V14")

@@ -223,7 +223,7 @@ def test_bfloat16_serves_a_large_vae_without_costing_it_anything():
 
 @pytest.mark.parametrize(("scale", "learn_units"), [(0.01, True), (1.0, False)])
 def test_data_finer_than_bfloat16_never_gets_it(scale, learn_units):
-    x, dtypes = 1000 + torch.randn(300, 200), set()
+    x, dtypes = 5 + torch.randn(300, 200), set()
     vae = probgen.VAE((200,), scale=scale)
     vae.decoder.register_forward_hook(lambda _, __, out: dtypes.add(out.dtype))
     fit(vae, x, steps=2, learn_units=learn_units)

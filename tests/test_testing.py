@@ -7,6 +7,7 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from pyro.infer.autoguide import AutoMultivariateNormal, AutoNormal
 from scipy import stats
@@ -24,6 +25,12 @@ from tests.helpers import assert_moments, small
 
 LINEAR = LinearGaussian([[1.0, 0.5], [-1.0, 2.0], [0.0, 1.0]], [1.0, 2.0, 3.0], 0.7)
 QUICK = {"draws": 50, "examples": 3}
+
+
+@settings(max_examples=20, derandomize=True, deadline=None)
+@given(strategies.schedules(50), strategies.gaussian_mixtures())
+def test_generated_schedules_and_mixtures_make_working_models(schedule, mixture):
+    assert mixture.ddpm(schedule).elbo(mixture.sample(2, seed=0), seed=0).value.isfinite().all()
 
 
 @pytest.mark.parametrize("name", ["linear", "cosine", "geometric"])
