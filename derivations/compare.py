@@ -47,7 +47,8 @@ def mean_is(draws, expected):
     centred = draws - draws[0]
     error = centred.std(0) / math.sqrt(len(draws))
     gap = np.abs(centred.mean(0) + draws[0] - expected)
-    assert np.all(gap <= 6 * error + 1e-13 * np.abs(draws).max(0)), f"off by {gap} ± {error}"
+    rounding = 1e-13 * np.abs(draws).max(0) + 1e-100  # Ours, and the oracle's.
+    assert np.all(gap <= 6 * error + rounding), f"off by {gap} ± {error}"
 
 
 def moments_are(draws, mean, variance):
@@ -70,25 +71,25 @@ class _Noise(TorchFunctionMode):
 
 
 @contextmanager
-def balanced_noise():
+def balanced_noise(restart=PARTICLES - 1):
     """Make Monte Carlo over PARTICLES draws exact for anything quadratic in the noise.
 
     Each normal variable gets a column of its own from a Hadamard matrix, so over the first dim
     their means are exactly 0 and their covariance exactly I. Real noise would need 4e7 draws to
-    show a scale that is 0.1% off. Past 63 variables, the columns repeat.
+    show a scale that is 0.1% off. After `restart` variables, the columns repeat.
     """
     used = 0
 
     def supply(shape):
         nonlocal used
         start, used = used, used + math.prod(shape[1:])
-        columns = 1 + torch.arange(start, used) % (PARTICLES - 1)  # The first is all ones.
+        columns = 1 + torch.arange(start, used) % restart  # The first is all ones.
         return _SIGNS[:, columns].repeat(shape[0] // PARTICLES, 1).view(shape)
 
     with _Noise(supply):
         yield
 
 
-def constant_noise(value):
-    """Make every normal draw this. Averaging -1 and 1 is exact for a sum of 1-d quadratics."""
-    return _Noise(lambda shape: torch.full(shape, float(value), dtype=torch.float64))
+def constant_noise(*values):
+    """Make the normal draws these, in turn. Averaging -1 and 1 is exact for 1-d quadratics."""
+    return _Noise(lambda shape: tensor(np.resize(values, shape)))

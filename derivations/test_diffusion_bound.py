@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -29,9 +30,11 @@ from derivations.cases import (
 from derivations.compare import apart, close, constant_noise, floats, mean_is, tensor
 from derivations.oracles import best_shift, data_mean, mp, rounded_gaussian
 from probgen import DDPM, Schedule
+from probgen.algorithms.likelihood import step_plans
+from probgen.algorithms.training.steps import StepObjective
 from probgen.seeding import seeded
 from probgen.testing import GaussianMixture
-from probgen.testing.strategies import betas, quiet_schedule, reals, scales, tensors
+from probgen.testing.strategies import betas, quiet_schedule, reals, scales, schedules, tensors
 
 STANDARD = GaussianMixture([1], [[0]], [[[1]]])
 
@@ -144,7 +147,7 @@ def test_the_elbo_is_reconstruction_less_prior_less_levels(case, samples):
 
 
 @claim("D25")
-@given(diffusions(), scales(0.1, 10) | st.just(1.0))
+@given(diffusions(), scales(0.1, 10) | st.sampled_from([1.0, 2.0]))
 def test_one_random_step_is_unbiased_for_the_bound(case, beta):
     model, chances = case.model, case.model.table.chances
     # Each step owns a run of the uniform number, as long as its chance.
@@ -177,6 +180,7 @@ def test_random_steps_give_the_bound_with_an_honest_error(case):
         mean_is(1 + excess, 1 if samples == 2 else 1 + max(0, excess.mean()))
     with seeded(0):
         q = poutine.trace(model.step_guide).get_trace(many, case.context)
+    assert q.nodes["u"]["value"].max() < 1
     p = poutine.trace(poutine.replay(model.step_model, q)).get_trace(many, case.context)
     mean_is(p.nodes["bound"]["fn"].log_factor, elbo)
 
@@ -196,6 +200,7 @@ def test_fit_minimises_minus_the_bound(case):
 @given(diffusions(), reals(2))
 @example(toy(3.0, betas=(1e-12,)), 1.0)
 @example(toy(0.0, betas=(0.9, 0.9)), 1.0)
+@example(toy(0.0, betas=(0.99999, 0.99999)), 1.0)
 def test_the_prior_term_is_free_of_the_weights(case, change):
     other = Diffusion(
         replace(case.plain, slopes=(change,) * case.plain.depth), case.x, case.context
@@ -344,3 +349,117 @@ def test_the_reconstruction_or_a_free_variance_moves_the_optimum():
     )
     bounds = [exact_elbo(case.model, case.x)["value"].item() for case in (small, large)]
     assert bounds[0] - bounds[1] == pytest.approx(0.052, abs=1e-3)
+
+
+@claim("D25")
+@given(schedules(300), st.integers(2, 400), st.sampled_from(["noise", "velocity"]))
+@example(Schedule.linear(), 200, "noise")
+@example(Schedule.linear(), 1256, "velocity")
+def test_any_plan_counts_each_step_once_in_pairs(schedule, samples, prediction):
+    model = DDPM(1, schedule, network=lambda x, t: x, prediction=prediction)
+    plan, rows, T = step_plans.plan(model, samples), 512, schedule.timesteps
+    grid = (torch.arange(rows).double()[:, None] + 0.5) / rows
+    with mock.patch("torch.rand", lambda *shape, **_: grid.expand(shape)):
+        t, weight = plan.draw(model.table, rows)
+    assert t.shape[1] % 2 == 0
+    assert samples - 1 <= t.shape[1] <= samples if samples < T else t.shape[1] <= samples + 2 * T
+    # A cost in proportion to the chances is summed exactly by every row.
+    close((weight * model.table.chance(t)).sum(1), 1, T)
+    # Any other is summed on average: an even grid misses a step by at most one row for each draw.
+    counted = torch.zeros(T).double().index_add(0, t.flatten() - 1, weight.flatten()) / rows
+    heaviest = torch.zeros(T).double().scatter_reduce(0, t.flatten() - 1, weight.flatten(), "amax")
+    hit = heaviest > 0
+    assert ((counted - 1).abs() <= 2 * heaviest / rows + 1e-12)[hit].all()
+    assert model.table.chances[~hit].sum() <= T / rows * 2 / samples
+    # A pair shares a run, or is two neighbours whose weights are within 5%.
+    a, b = (model.table.at(plan.first[i::2], torch.float64).output_weight for i in (0, 1))
+    assert ((a / b).log().abs() < 0.05).all()
+
+
+@claim("D25")
+@given(diffusions(steps=betas(1, 1)))
+def test_a_pairs_difference_gives_the_standard_error(case):
+    case.x, oracle = case.x[:, :1], case.oracle
+    with constant_noise(1, -1):
+        estimate = case.model.elbo(case.x, case.context, samples=2)
+    pair = [
+        case.per_row(lambda x, e=e: oracle.p(0, oracle.noised(x, 1, e)).logpdf(x)) for e in (1, -1)
+    ]
+    size = np.abs(floats(pair)).sum()
+    close(estimate.stderr, abs(pair[0] - pair[1]) / 2, size + case.kappa * (1 + size**0.5))
+
+
+@claim("D25")
+@given(diffusions(steps=ordinary_betas()), st.sampled_from([1, 2]))
+def test_steps_drawn_by_their_cost_are_still_unbiased(case, samples):
+    case.x, n = case.x[:1].clamp(-5, 5), 1 << 15
+    goal, x = StepObjective(case.model, "elbo", samples), case.x.expand(n, -1)
+    context = None if case.context is None else tensor([[case.context]] * n)
+    with seeded(0), torch.no_grad():
+        goal.training_cost(x, context)
+        goal.adapt(n)
+        mean_is(
+            goal.training_cost(x, context).view(-1, samples).mean(1),
+            -case.per_row(case.oracle.elbo),
+        )
+    close(goal.shares.sum(), 1)
+
+
+@claim("D48")
+@given(ordinary_betas(), reals(2), scales(), st.data())
+def test_the_best_variance_is_the_true_conditionals(betas, mean, variance, data):
+    case, T = toy(mean=mean, variance=variance, betas=betas), len(betas)
+    x = tensor([[mean - math.sqrt(variance)], [mean + math.sqrt(variance)]])
+    order = mock.patch("torch.randperm", lambda n, **_: torch.arange(n))
+    with order, constant_noise(1, 1, -1, -1):  # Each of the two rows with each of the two noises.
+        case.model.refit_variances(x)
+    t, chain = data.draw(st.integers(1, T)), oracles.forward_chain(betas, mean, variance)
+    close(case.model.reverse(x, t).variance, chain.of(t - 1, {t: 0}).v, 10)
+
+
+@claim("D49")
+@given(diffusions(), reals(2), st.data())
+def test_a_learned_variance_lies_between_the_bridges_and_beta(case, v, data):
+    oracle, line, T = case.oracle, case.model.network, case.plain.depth
+
+    def network(x_t, t, *context):
+        return line(x_t, t, *context), torch.full_like(x_t, v)
+
+    options = {"prediction": oracle.prediction, "variance": "learned", **case.options}
+    model = DDPM(case.x.shape[1:], case.model.schedule, network=network, **options).double()
+
+    def p(x_t, t):
+        low = oracle.bridge(0, 0, max(t, 2)).v if T > 1 else mp.mpf(oracle.betas[0])
+        share = (mp.mpf(v) + 1) / 2
+        return oracles.normal(
+            oracle.p(t - 1, x_t).m, low ** (1 - share) * mp.mpf(oracle.betas[t - 1]) ** share
+        )
+
+    def cost(x, t, noise):
+        x_t = oracle.noised(x, t := int(t), noise)
+        return oracle.bridge(x_t, x, t).kl(p(x_t, t)) if t > 1 else -p(x_t, 1).logpdf(x)
+
+    t, noise, cells = case.draw_step(data)
+    context = None if case.context is None else tensor([[case.context]] * len(t))
+    variance = case.per_cell(lambda x, t: p(x, int(t)).v, cells)
+    close(model.reverse(case.x, t, case.context).variance, variance, 100 * floats(variance))
+    # A share outside [0, 1] narrows a step by up to the root of beta over the bridge's variance.
+    narrowing = (max(oracle.betas) / min(oracle.betas)) ** 0.25
+    found, expected = model.step_cost(case.x, t, noise, context), case.per_row(cost, cells, noise)
+    case.close(found / narrowing, expected / narrowing)
+    step = model.try_step(case.x, t, noise, context)
+    close(
+        model.hybrid_cost(step),
+        model.noise_error(step) + T / 1000 * model.excess(step),
+        model.noise_error(step),
+    )
+    with constant_noise(0, 1):  # The sampler's last step has the same scale.
+        path = model.sample(2, case.context, trajectory=True)[:, :, 0]
+    noises = np.resize([0, 1], (2, case.x.shape[1]))[:, 0]
+    laws = [(p(float(path[i, j]), T - i), noises[j]) for i in range(T) for j in range(2)]
+    size = (10 + path[:-1].abs().flatten()) / math.sqrt(1 - max(oracle.betas))
+    close(
+        path[1:].flatten(),
+        [law.at(e).item() for law, e in laws],
+        size + 100 * path[1:].abs().flatten(),
+    )

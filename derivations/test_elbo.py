@@ -15,12 +15,21 @@ from derivations.cases import (
     exact_elbo,
     factor_models,
     fixed_guide,
+    ladders,
     log_density,
     pyro_elbo,
     unit_vae,
     unmet,
 )
-from derivations.compare import PARTICLES, apart, balanced_noise, close, floats, tensor
+from derivations.compare import (
+    PARTICLES,
+    apart,
+    balanced_noise,
+    close,
+    constant_noise,
+    floats,
+    tensor,
+)
 from probgen.testing import LinearGaussian
 from probgen.testing.strategies import reals, scales, tensors
 
@@ -162,3 +171,38 @@ def test_the_elbo_is_reconstruction_minus_the_kl_to_the_prior(case):
     case.close(terms["reconstruction"], reconstruction)
     case.close(terms["prior"], kl)
     case.close(pyro_elbo(model.model, model.guide, x, estimator=TraceMeanField_ELBO), elbo)
+
+
+@claim("V30")
+@given(ladders(), st.booleans())
+def test_each_weight_is_the_joint_over_the_guide(case, from_prior):
+    case.x, oracle = case.x[:1, :1], case.oracle
+    x, model = case.x.item(), case.model
+    context = None if case.context is None else tensor([[case.context]])
+    with balanced_noise():
+        z, *logs = model.densities(case.x, context, PARTICLES, from_prior=from_prior)
+    law = oracle.joint[1:] if from_prior else oracle.q(x)
+    close(z.mean(0), law.mean, 10 * case.kappa)
+    again = model.densities(case.x, context, z)[1:]
+    for prior, guide, likelihood in (logs, again):
+        case.close(guide[5], oracle.q(x).logpdf(z[5]))
+        case.close(prior[5] + likelihood[5], oracle.joint.logpdf([x, *z[5, 0].tolist()]))
+
+
+@claim("V30")
+@given(reals(2), scales(0.5, 2), st.sampled_from([1.0, 2.0]))
+def test_two_draws_give_a_bound_between_the_elbo_and_the_evidence(x, variance, beta):
+    case = unit_vae(x, encoder=(0, 0.5, variance))
+    model, q = case.build(beta=beta), stats.norm(0.5, math.sqrt(variance))
+
+    def log_mean_weight(*z, beta=1):
+        ratios = stats.norm.logpdf(z) - q.logpdf(z)
+        return special.logsumexp(stats.norm.logpdf(x, z) + beta * ratios, 0, b=0.5)
+
+    bound = oracles.integrate(
+        lambda *z: q.pdf(z).prod(0) * log_mean_weight(*z), [0.5] * 2, [q.std()] * 2, points=121
+    )
+    assert case.oracle.elbo(x) - 1e-9 <= bound <= case.oracle.evidence(x) + 1e-9
+    with constant_noise(0.3, -1.2):
+        cost = model.weighted_cost(case.x, None, 2)
+    close(-cost, log_mean_weight(*(0.5 + q.std() * np.array([0.3, -1.2])), beta=beta), 10)

@@ -204,6 +204,7 @@ def test_the_chain_is_markov(betas, past):
 @claim("D8")
 @given(timesteps(), scales(1e-12, 0.1), scales(0.1, 0.999))
 @example(1000, 1e-4, 0.02)
+@example(2, 0.1, 0.5)
 def test_a_linear_schedule_rises_evenly_to_its_maximum(T, low, high):
     # min + (max - min) t / T, whose first value is one rise above min.
     expected = [low + (mp.mpf(high) - low) * t / T for t in range(1, T + 1)]
@@ -250,6 +251,7 @@ def test_a_geometric_schedule_has_a_constant_ratio(T, low, high):
 @example(1000)
 def test_the_cosine_schedule_follows_its_curve_until_a_cap(T):
     schedule = Schedule.cosine(T)
+    assert Schedule.cosine().timesteps == Schedule.geometric().timesteps == 1000
     found, s = schedule.betas, mp.mpf(0.008)
     t = int((found < found.max() * (1 - 1e-9)).sum())  # The last step on the curve.
     for step in {min(1, t), t // 2, t}:
@@ -283,3 +285,12 @@ def test_a_named_schedule_ends_at_noise(make, T, x):
 def test_betas_with_a_finite_sum_never_reach_noise():
     schedule = quiet_schedule([1 / (t + 1) ** 2 for t in range(1, 100_001)])
     assert schedule.alpha_bar(100_000) == pytest.approx(0.5, abs=1e-5)
+
+
+@claim("D11")
+def test_a_tiny_beta_after_large_ones_keeps_its_digits():
+    schedule = Schedule([0.999, 0.9, 0.3, 1e-12, 3e-12, 0.5])
+    close(
+        schedule.transition(tensor([0]), 3, 5).variance,
+        1 - (1 - mp.mpf(1e-12)) * (1 - mp.mpf(3e-12)),
+    )

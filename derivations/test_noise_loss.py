@@ -25,6 +25,7 @@ from derivations.cases import (
 from derivations.compare import DRAWS, PARTICLES, apart, close, floats, mean_is, tensor
 from derivations.oracles import best_shift, data_mean, mp
 from probgen import DDPM
+from probgen.algorithms.training.steps import StepObjective
 from probgen.seeding import seeded
 from probgen.testing import GaussianMixture
 from probgen.testing.strategies import (
@@ -184,12 +185,12 @@ def test_with_one_shared_slope_the_optima_differ():
 
 
 @claim("D44")
-@given(diffusions())
-def test_a_batch_is_unbiased_for_the_simple_loss_over_t(case):
+@given(diffusions(), st.sampled_from([1, 2]))
+def test_a_batch_is_unbiased_for_the_simple_loss_over_t(case, samples):
     case.x, T = case.x[:1], case.plain.depth
     expected = case.per_row(case.oracle.simple_loss) / T
     # fit spreads a batch evenly over the steps, so here each gets the same even number of rows.
-    options = {"batch_size": PARTICLES * T, "objective": "noise"}
+    options = {"batch_size": 2048 * T, "objective": "noise", "samples": samples}
     case.close(first_loss(case.model, case.x, case.context, **options), expected)
 
 
@@ -225,6 +226,6 @@ def test_each_rows_step_is_uniform():
 
     model = DDPM(1, quiet_schedule([0.5] * 3), network=network)
     for _ in range(600):
-        model.simple_cost(torch.zeros(2, 1), None)
+        StepObjective(model, "noise", 1).training_cost(torch.zeros(2, 1), None)
     for steps in np.array(seen).T:
         assert stats.chisquare([(steps == t).sum() for t in (1, 2, 3)]).pvalue > 2e-9

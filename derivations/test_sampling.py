@@ -27,6 +27,7 @@ from derivations.compare import (
     DRAWS,
     apart,
     close,
+    constant_noise,
     floats,
     mean_is,
     moments_are,
@@ -36,7 +37,14 @@ from derivations.oracles import mp
 from probgen import DDPM, Schedule
 from probgen.seeding import seeded
 from probgen.testing import GaussianMixture
-from probgen.testing.strategies import betas, quiet_schedule, reals, scales, tensors
+from probgen.testing.strategies import (
+    betas,
+    gaussian_mixtures,
+    quiet_schedule,
+    reals,
+    scales,
+    tensors,
+)
 
 
 def same_moments(draws, law, size):
@@ -63,6 +71,7 @@ def test_so_does_walking_down_a_hierarchy(case):
 
 @claim("V13")
 @given(tensors((2,), reals(3)))
+@example(tensor([0, 40]))
 def test_a_bernoulli_decoder_draws_its_probabilities(logits):
     with seeded(0):
         mean_is(fixed_decoder(logits, "bernoulli").sample((DRAWS,)), special.expit(floats(logits)))
@@ -155,3 +164,20 @@ def test_clipping_keeps_the_estimate_of_the_data_in_range(x_0, prediction):
     clipped = oracles.forward_chain([1e-12, 0.5, 0.5]).of(2, {0: np.clip(x_0, -1, 1), 3: 0})
     close(path[1].mean(), clipped.m, 100)
     assert abs(path[-1].mean() * 100 + 100 - level) <= 1
+
+
+@claim("V13")
+@given(gaussian_mixtures(max_parts=1), gaussian_mixtures())
+def test_a_mixture_draws_a_part_and_then_a_gaussian(single, mixture):
+    law = oracles.Gaussian(oracles.exact(single.means[0]), oracles.exact(single.covariances[0]))
+    same_moments(exact_draws(single), law, 20)
+    mean_is(mixture.sample(DRAWS // 10, seed=0), mixture.weights @ mixture.means)
+
+
+@claim("V13")
+def test_many_rows_are_drawn_in_chunks_each_with_its_context():
+    case = toy(context=0.0)
+    context = torch.linspace(0, 1, 5000, dtype=torch.float64)
+    with constant_noise(0):
+        drawn = case.model.sample(5000, context)
+    close(drawn[:, 0], context * float(toy(context=1.0).oracle.joint[0].m), 10)

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from pyro import poutine
 from pyro.infer import TraceMeanField_ELBO
 from scipy import integrate, special, stats
+from scipy.interpolate import make_interp_spline
 
 import probgen
 from derivations import oracles
@@ -39,6 +40,7 @@ from derivations.compare import (
     tensor,
 )
 from derivations.oracles import mp, rounded_gaussian
+from probgen.maths.warp import interpolate
 from probgen.seeding import seeded
 from probgen.testing import LinearGaussian
 from probgen.testing.strategies import reals, scales, tensors
@@ -148,18 +150,17 @@ def test_several_draws_are_unbiased_and_their_variance_falls(case, draws):
 
 @claim("V10")
 @given(ladders(), st.sampled_from([PARTICLES, 4096]))
+@example(unit_vae(1.0), 4096)
 def test_the_standard_error_is_that_of_the_draws(case, draws):
-    x = case.x[:1, :1]
-    case.x, outcomes = x, []
-    with balanced_noise():
+    x = case.x = case.x[:1, :1]
+    with balanced_noise(restart=case.plain.depth):
         estimate = case.model.elbo(x, case.context, samples=draws)
     with balanced_noise():  # The same draws, one to a row.
         rows = x.expand(PARTICLES, 1)
         context = None if case.context is None else torch.full_like(rows, case.context)
         outcomes = case.model.cost(rows, context).repeat(draws // PARTICLES)
     close(estimate.value, -outcomes.mean(), outcomes.abs().max())
-    if draws == PARTICLES:
-        close(estimate.stderr, stats.sem(floats(outcomes)), outcomes.abs().max())
+    close(estimate.stderr, stats.sem(floats(outcomes)), outcomes.abs().max())
 
 
 @claim("V15", "V23")
@@ -310,3 +311,16 @@ def test_a_minibatch_is_scaled_to_the_whole_data_set(case):
         pyro_elbo(model.model, model.guide, case.x, size=7) / 7, case.oracle.elbo(case.x[0], case.q)
     )
     assert poutine.trace(model.model).get_trace(case.x).nodes["x"]["is_observed"]
+
+
+@claim("V14")
+@given(tensors((2, 2, 4), scales()), tensors((3, 2), reals(40)))
+def test_a_warp_has_its_slope_and_its_inverse(gaps, x):
+    sources, targets = gaps.cumsum(-1)
+    y, slope = interpolate(x, sources, targets)
+    for column in range(2):
+        line = make_interp_spline(floats(sources[column]), floats(targets[column]), k=1)
+        close(y[:, column], line(floats(x[:, column])), 1e4)
+        away = (x[:, column, None] - sources[column]).abs().amin(1) > 1e-9  # A knot has two slopes.
+        close(slope[away, column], line(floats(x[away, column]), 1), 1e4)
+    close(interpolate(y, targets, sources)[0], x, 1e5)

@@ -7,10 +7,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from probgen.algorithms.bound import Estimate as Estimate
+    from probgen.algorithms.likelihood.estimate import Estimate as Estimate
     from probgen.algorithms.training.history import History as History
     from probgen.algorithms.training.loop import fit as fit
+    from probgen.families.comparing import compare as compare
     from probgen.families.ddpm import DDPM as DDPM
+    from probgen.families.importing import from_diffusers as from_diffusers
     from probgen.families.loading import load as load
     from probgen.families.vae import VAE as VAE
     from probgen.families.vae import HierarchicalVAE as HierarchicalVAE
@@ -20,12 +22,14 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "DDPM": "families.ddpm",
-    "Estimate": "algorithms.bound",
+    "Estimate": "algorithms.likelihood.estimate",
     "HierarchicalVAE": "families.vae",
     "History": "algorithms.training.history",
     "Schedule": "maths.schedule",
     "VAE": "families.vae",
+    "compare": "families.comparing",
     "fit": "algorithms.training.loop",
+    "from_diffusers": "families.importing",
     "load": "families.loading",
 }
 __all__ = list(_HOMES)

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import probgen
+from probgen.testing import GaussianMixture
 
 FAMILIES = ["VAE", "HierarchicalVAE", "DDPM"]
 
@@ -71,3 +72,10 @@ def linear_vae(**options):
     """z ~ N(0, 1) and x ~ N(z, 1), with the exact guide N(x / 2, 1 / 2). So x ~ N(0, 2)."""
     encoder, decoder = (lambda x: (x / 2, torch.full_like(x, math.log(0.5)))), (lambda z: z)
     return probgen.VAE((1,), 1, scale=1.0, encoder=encoder, decoder=decoder, **options)
+
+
+def random_mixture(dim, parts):
+    """Well separated parts with unequal weights, correlated and far from standard."""
+    root = torch.randn(parts, dim, dim, dtype=torch.float64) * 0.5 / math.sqrt(dim)
+    covariances = root @ root.mT + 0.04 * torch.eye(dim)
+    return GaussianMixture(0.5 + torch.rand(parts), 1 + 2 * torch.randn(parts, dim), covariances)

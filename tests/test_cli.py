@@ -43,8 +43,10 @@ def test_the_commands_do_what_the_library_does(family, suffix, tmp_path):
     assert np.array_equal(drawn, np.asarray(model.sample(7, seed=1)))
     run("score model drawn.csv")
 
-    assert "Lower bound" in run(f"score model data.{suffix} --out scores.csv --seed 2 --device cpu")
-    scores, estimate = pd.read_csv("scores.csv"), model.elbo(data, seed=2)
+    assert "Log-likelihood (" in run(
+        f"score model data.{suffix} --out scores.csv --seed 2 --device cpu"
+    )
+    scores, estimate = pd.read_csv("scores.csv"), model.log_likelihood(data, seed=2)
     assert list(scores) == ["log_likelihood", "stderr"]
     assert pytest.approx(np.stack([estimate.value, estimate.stderr])) == scores.to_numpy().T
 

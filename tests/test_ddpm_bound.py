@@ -137,7 +137,7 @@ def test_the_decoder_has_variance_beta_1(variance, T):
     assert ddpm.reverse(torch.ones(1, 1), 1).variance.item() == pytest.approx(beta_1)
     scored = ddpm.elbo(torch.zeros(1, 1)).terms["reconstruction"].item()
     assert scored == pytest.approx(stats.norm(0, beta_1**0.5).logpdf(0), rel=1e-5)
-    assert_mean(ddpm.sample(5000) ** 2, beta_1)
+    assert_mean(ddpm.sample(5000, sampler="ancestral") ** 2, beta_1)
 
 
 @pytest.mark.parametrize("clip", [False, True])
@@ -175,14 +175,6 @@ def test_annealing_weights_the_same_terms_in_both_pairs():
 
     pairs = (ddpm.model, ddpm.guide), (ddpm.step_model, ddpm.step_guide)
     assert_mean([loss(*pairs[0]) - loss(*pairs[1]) for _ in range(25)], 0)
-
-
-def test_the_simplified_loss_is_the_noise_loss_at_a_uniform_step():
-    ddpm = DDPM((1,), Schedule(BETAS), network=Slope(0.8))
-    x = torch.full((50_000, 1), 1.5, dtype=torch.float64)
-    with torch.no_grad():
-        each = sum(ddpm.noise_loss(x, t, torch.randn_like(x)) for t in range(1, 6)) / 5
-        assert_mean(ddpm.simple_cost(x, None) - each, 0)
 
 
 def test_a_network_gets_float_steps_unless_it_needs_whole_ones():

@@ -40,6 +40,7 @@ def use_every_feature(family, kind, device, folder):
     results = [there.stderr, *there.terms.values(), model.elbo(x, context, samples=2).value]
     results += [model.sample(2, context[0], mean=mean, seed=0) for mean in (False, True)]
     results.append(model.model(None, context))
+    results.append(model.log_likelihood(x[:2], context[:2], samples=8).stderr)
     pairs = [(model.model, model.guide)]
     if family == "DDPM":
         pairs.append((model.step_model, model.step_guide))
@@ -47,6 +48,7 @@ def use_every_feature(family, kind, device, folder):
         results += [
             model.forward_guide(x, context),
             model.sample(2, context[0], steps=2, trajectory=True),
+            *(model.sample(2, context[0], sampler=name) for name in ("ddim", "ode")),
             model.step_kl(x, t, noise, context),
             model.noise_loss(x, 1, noise, context),
             model.loss_weight(2),
@@ -83,8 +85,15 @@ def use_every_feature(family, kind, device, folder):
         probgen.load(Path(folder) / "model", device=device).sample(1, context[0]).device == device
     )
 
-    fresh = getattr(probgen, family)((2,), width=4).to(device)
-    fit(fresh, 100 + torch.randn(20, 2), steps=1, device=device)
+    if family == "DDPM":
+        model.refit_variances(x, context)
+        assert model.sample(1, context[0], guidance=2).device == device
+
+    options = {"variance": "learned"} if family == "DDPM" else {}
+    fresh, rows = getattr(probgen, family)((2,), width=4, **options).to(device), torch.randn(300, 2)
+    rows = 100 + (rows / 2).exp()
+    fit(fresh, rows, steps=1, device=device, objective="hybrid" if options else "iwae")
+    assert fresh.log_likelihood(rows[:2]).value.device == device
     assert (
         fresh.sample(2, **{"steps": 2} if family == "DDPM" else {}).cpu() - 100
     ).abs().max() < 20

@@ -1,4 +1,4 @@
-"""Ancestral sampling: draw the top level, then each level given the one above."""
+"""Drawing rows: down the levels of any chain, or by a diffusion's quicker samplers."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,12 +7,17 @@ import torch
 from torch import Tensor
 
 from probgen.algorithms.chunks import chunk_rows, pieces, take
+from probgen.algorithms.walking import Walk
 from probgen.chains.chain import Chain
 from probgen.chains.diffusion import DiffusionChain
 from probgen.chains.observation import Observation
-from probgen.checks import whole
-from probgen.maths.prediction import Blend, blend, stride
+from probgen.checks import one_of, positive, whole
+from probgen.maths import solvers
+from probgen.maths.solvers import Move
 from probgen.seeding import seeded
+
+# A diffusion's samplers, with how often each calls the network by default. None is T times.
+SAMPLERS = {"ancestral": None, "ddim": 50, "ode": 24}
 
 # Given a number of rows and their encoded contexts, returns them in the data's units.
 Sampler = Callable[[int, Tensor | None], Tensor]
@@ -48,40 +53,73 @@ def ancestral(chain: Chain, *, mean: bool) -> Sampler:
     return draw
 
 
-def visited_steps(timesteps: int, steps: int | None) -> list[int]:
-    """Return T, ..., 1, 0: the steps at which the network is called, evenly spaced, and the data.
-
-    A sampler of one step goes from T straight to 0.
-    """
-    n = timesteps if steps is None else whole("steps", steps, most=timesteps)
-    return [timesteps - round(i * (timesteps - 1) / max(n - 1, 1)) for i in range(n)] + [0]
-
-
-def strided(chain: DiffusionChain, steps: int | None, *, mean: bool, trajectory: bool) -> Sampler:
-    """Return a diffusion's ancestral sampler, which may skip steps and keep its states."""
-    path = visited_steps(chain.depth, steps)
-    visited = torch.tensor(path, device=chain.like.device)
-    s, t = visited[1:], visited[:-1]
-    keep, gain, variance = stride(chain.schedule, chain.prediction, chain.variance, s, t)
-    moves = list(zip(path, keep.tolist(), gain.tolist(), variance.sqrt().tolist(), strict=False))
-    mixes = torch.stack(blend(chain.schedule, chain.prediction, t), -1).to(chain.like)
+def diffusion(
+    chain: DiffusionChain,
+    name: str | None,
+    steps: int | None,
+    guidance: float,
+    *,
+    mean: bool,
+    trajectory: bool,
+) -> Sampler:
+    """Return one of a diffusion's samplers, which may skip steps and keep its states."""
+    name = one_of("sampler", name or ("ode" if chain.flows else "ancestral"), SAMPLERS)
+    _check_guidance(chain, guidance)
+    # The flow has no decoder. It needs the chain's for a mean, or to round to whole numbers.
+    moves = _moves(chain, name, steps, decodes=mean or bool(chain.space.likelihood.levels))
 
     def draw(n: int, context: Tensor | None) -> Tensor:
-        states = []
-        x = chain.p_top().sample(torch.Size([n]))
-        for i, (step, keep, gain, scale) in enumerate(moves):
+        walk, states = Walk(chain.p_top().sample(torch.Size([n]))), []
+        for move in moves:
+            x = walk.x
             if trajectory:
                 states.append(chain.space.to_data(x, draws=False))
-            output = chain.output(x, step, context)
-            if chain.clip:
-                output = chain.clipped(output, x, Blend(*mixes[i]))
-            x = (keep * x).add_(output, alpha=gain)
-            if i < len(moves) - 1:
-                x.add_(torch.randn_like(x), alpha=scale)
-        x_0 = _finish(Observation(chain.space, x, x.new_full((), scale).log()), mean)
+            output, share = _guided(chain, x, move, context, guidance)
+            output = chain.clipped(output, x, move.at)
+            if (move.of_state, move.of_output) != (0, 1):
+                output = torch.add(move.of_state * x, output, alpha=move.of_output)
+            walk.advance(move, output)
+            widening = 1 if share is None else (share * move.widen / 2).exp()
+            if move.scale and move is not moves[-1]:
+                noise = torch.randn_like(x)
+                walk.x.add_(noise if share is None else widening * noise, alpha=move.scale)
+        if move.scale:
+            log_scale = (widening * x.new_full((), move.scale)).log()
+            x_0 = _finish(Observation(chain.space, walk.x, log_scale), mean)
+        else:
+            x_0 = chain.space.to_data(walk.x)
         return torch.stack([*states, x_0]) if trajectory else x_0
 
     return draw
+
+
+def _moves(chain: DiffusionChain, name: str, steps: int | None, decodes: bool) -> list[Move]:
+    schedule, reverse, T = chain.schedule, chain.table.reverse, chain.depth
+    steps = min(SAMPLERS[name] or T, T) if steps is None else whole("steps", steps, most=T)
+    if name != "ode" or steps == 1:
+        make = solvers.ddim if name == "ddim" else solvers.ancestral
+        return make(schedule, reverse, solvers.even_steps(T, steps))
+    moves = solvers.flow(schedule, reverse, steps, to_data=True, whole_steps=chain.whole_steps)
+    return [*moves[:-1], *solvers.ancestral(schedule, reverse, [1, 0])] if decodes else moves
+
+
+def _guided(
+    chain: DiffusionChain, x: Tensor, move: Move, context: Tensor | None, guidance: float
+) -> tuple[Tensor, Tensor | None]:
+    """Return the network's outputs, pushed away from those for no context (Ho and Salimans)."""
+    output, share = chain.outputs(x, move.t, context, move.at)
+    if guidance == 1 or context is None:
+        return output, share
+    unguided, _ = chain.outputs(x, move.t, torch.zeros_like(context), move.at)
+    return torch.lerp(unguided, output, guidance), share
+
+
+def _check_guidance(chain: DiffusionChain, guidance: float) -> None:
+    if positive("guidance", guidance, or_zero=True) != 1 and not chain.saw_no_context:
+        raise ValueError(
+            "guidance needs a conditional model that has also learned to do without its context. "
+            "Train one with probgen.fit; with your own network, build it with guidable=True."
+        )
 
 
 def _finish(decoder: Observation, mean: bool) -> Tensor:

@@ -10,30 +10,44 @@ The bound is  R - P - sum over t >= 2 of L_t,  with
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyro
 import torch
 from pyro.distributions import TorchDistribution, Uniform
 from torch import Tensor
 
+from probgen.chains.base_mixture import BaseMixture
 from probgen.chains.chain import Batch, Chain, weighted
 from probgen.chains.latents import WithoutKL, normal
 from probgen.chains.observation import Observation, log_likelihood
 from probgen.maths import gaussian
-from probgen.maths.prediction import Blend
-from probgen.maths.schedule import Schedule
+from probgen.maths.prediction import Blend, Reverse
+from probgen.maths.schedule import WARN_ALPHA_BAR, Schedule
 from probgen.maths.step_table import AtStep, StepTable
 from probgen.maths.tensors import sum_cells
 from probgen.networks.calling import Network, call
 from probgen.space.context import ContextSpace
 from probgen.space.rows import RowSpace
 
+# A network that has seen this many levels of noise can be trusted between them.
+FLOW_STEPS = 200
+# The weight of the bound in the hybrid objective (Nichol and Dhariwal, 2021).
+HYBRID_WEIGHT = 1e-3
+
 
 class DiffusionChain(Chain):
-    """T levels of the data's shape."""
+    """T levels of the data's shape.
+
+    Attributes:
+        tabular: Whether the units are warped and whitened, and `base` is fitted, if there is data.
+        base: A mixture whose exact denoiser the network corrects. It is empty until it is fitted.
+        guidable: Whether `fit` withholds some contexts, as guidance needs.
+        saw_no_context: Whether it has done so.
+    """
 
     observed_site = "x_0"
+    saw_no_context: Tensor
 
     def __init__(
         self,
@@ -41,17 +55,29 @@ class DiffusionChain(Chain):
         contexts: ContextSpace,
         schedule: Schedule,
         network: Network,
-        prediction: str,
-        variance: str,
+        reverse: Reverse,
+        *,
         clip: bool,
         whole_steps: bool,
+        tabular: bool,
+        guidable: bool,
     ) -> None:
         super().__init__(space, contexts, schedule.timesteps)
         self.schedule, self.network = schedule, network
-        self.prediction, self.variance = prediction, variance
-        self.clip, self.whole_steps = clip, whole_steps
-        self.table = StepTable(schedule, prediction, variance)
+        self.prediction, self.variance = reverse.prediction, reverse.variance
+        self.clip, self.whole_steps, self.tabular = clip, whole_steps, tabular
+        self.table = StepTable(schedule, reverse, rounded=bool(space.likelihood.levels))
+        self.base = BaseMixture()
+        self.guidable = guidable
+        self.register_buffer("saw_no_context", torch.tensor(False))
         self._log_abar_T = float(schedule.log_alpha_bar(self.depth))
+
+    @property
+    def flows(self) -> bool:
+        """Whether `sample` and `log_likelihood` are by default of the flow, not of the chain."""
+        real_vectors = not self.space.likelihood.levels and len(self.shape) != 3
+        reaches_noise = self._log_abar_T <= math.log(WARN_ALPHA_BAR)
+        return real_vectors and self.depth >= FLOW_STEPS and reaches_noise
 
     # The conditionals.
 
@@ -88,43 +114,63 @@ class DiffusionChain(Chain):
         """Return P per row."""
         logvar = x.new_full((), _log_one_minus_exp(self._log_abar_T), dtype=torch.float64)
         cells = x.square() * (math.exp(self._log_abar_T) / 2) + gaussian.variance_kl(logvar)
-        return self._sum(cells)
+        return self.sum_cells(cells)
 
     def step_cost(self, x: Tensor, t: Tensor, eps: Tensor, context: Tensor | None) -> Tensor:
         """Return the KL at step t, or -log p(x_0 | x_1) at t = 1, at the x_t that eps makes."""
+        step = self.try_step(x, t, eps, context)
+        return self.excess(step) + self.space.units.dim * self.table.at(t, x.dtype).constant
+
+    def try_step(self, x: Tensor, t: Tensor, eps: Tensor, context: Tensor | None) -> "Trial":
+        """Noise rows x to steps t, and call the network there."""
         at = self.at(t)
-        x_t, target = _noised(x, eps, at)
-        output = self.clipped(self.output(x_t, t, context), x_t, at.blend)
-        cost = self._sum(torch.addcmul(at.constant, at.output_weight, (output - target).square()))
+        x_t = torch.addcmul(at.signal * x, at.noise, eps)
+        target = torch.addcmul(at.p * x, at.q, eps)
+        return Trial(x, t, at, x_t, target, *self.outputs(x_t, t, context, at.blend))
+
+    def excess(self, step: "Trial") -> Tensor:
+        """Return a step's cost less the table's constant: all that the network can change."""
+        x, t, at, x_t, target, output, share = step
+        output = self.clipped(output, x_t, at.blend)
+        cells = at.output_weight * (output - target).square()
+        if share is not None:
+            rise = share * at.widen
+            first = (t == 1).view(at.widen.shape)
+            cells = cells * (-rise).exp() + torch.where(
+                first, rise / 2, gaussian.variance_kl(-rise)
+            )
+        cost = self.sum_cells(cells)
         if not self.space.likelihood.levels:
             return cost
-        first = (t == 1).expand(cost.shape).nonzero(as_tuple=True)
-        mean = (at.keep * x_t + at.gain * output)[first]
-        decoded = log_likelihood(self.space, x.expand_as(x_t)[first], mean, self.at(1).scale.log())
-        return cost.index_put(first, -decoded)
+        rows = (t == 1).expand(cost.shape).nonzero(as_tuple=True)
+        mean, scale = (v.expand_as(x_t)[rows] for v in _moments(at, x_t, output, share))
+        decoded = log_likelihood(self.space, x.expand_as(x_t)[rows], mean, scale.log())
+        return cost.index_put(rows, -decoded)
 
-    def noise_error(self, x: Tensor, t: Tensor, eps: Tensor, context: Tensor | None) -> Tensor:
+    def noise_error(self, step: "Trial") -> Tensor:
         """Return ||eps - predicted eps||^2 per row, without clipping."""
-        at = self.at(t)
-        x_t, target = _noised(x, eps, at)
-        return self._sum((at.signal / at.det * (self.output(x_t, t, context) - target)).square())
+        return self.sum_cells((step.at.signal / step.at.det * (step.output - step.target)).square())
+
+    def hybrid_cost(self, step: "Trial") -> Tensor:
+        """Return the noise error, plus a little of the bound that trains only the variance."""
+        variance_only = self.excess(step._replace(output=step.output.detach()))
+        return self.noise_error(step) + HYBRID_WEIGHT * self.depth * variance_only
 
     def cost(self, x: Tensor, context: Tensor | None) -> Tensor:
-        return self._cost_at(x, self.table.draw(_spread(x)), torch.randn_like(x), context)
+        t = self.table.draw(spread(len(x), x.device))
+        return self._cost_at(x, t, torch.randn_like(x), context)
 
-    def simple_cost(self, x: Tensor, context: Tensor | None) -> Tensor:
-        """Return one draw per row of the simplified loss: the noise error at a uniform step."""
-        t = (_spread(x) * self.depth).long().clamp(max=self.depth - 1) + 1
-        return self.noise_error(x, t, torch.randn_like(x), context)
+    def fixed_cost(self, x: Tensor, beta: float = 1.0) -> Tensor:
+        """Return the part of minus the bound that needs no network: P, and the steps' constants."""
+        first, others = (self.space.units.dim * constant for constant in self.table.constants)
+        return beta * self.prior_kl(x) + (first + beta * others)
 
     def _cost_at(
         self, x: Tensor, t: Tensor, eps: Tensor, context: Tensor | None, beta: float = 1.0
     ) -> Tensor:
         """Return minus the bound, as estimated from a step that `table.draw` picked."""
-        step = self.step_cost(x, t, eps, context) / self.table.chance(t).to(x.dtype)
-        if beta == 1:
-            return step + self.prior_kl(x)
-        return torch.where(t == 1, step, beta * step) + beta * self.prior_kl(x)
+        step = self.excess(self.try_step(x, t, eps, context)) / self.table.chance(t).to(x.dtype)
+        return torch.where(t == 1, step, beta * step) + self.fixed_cost(x, beta)
 
     # The other Pyro programs.
 
@@ -195,23 +241,28 @@ class DiffusionChain(Chain):
 
     # The network.
 
-    def output(self, x_t: Tensor, t: int | Tensor, context: Tensor | None) -> Tensor:
-        """Return the network's raw output."""
+    def outputs(
+        self, x_t: Tensor, t: float | Tensor, context: Tensor | None, at: Blend
+    ) -> tuple[Tensor, Tensor | None]:
+        """Return the prediction, unclipped, and how far a learned variance goes towards beta."""
         n, free = len(self.shape), self.space.units.free
-        dtype = torch.long if self.whole_steps else x_t.dtype
-        if isinstance(t, Tensor):
-            t = t.to(dtype)
-        else:
-            t = x_t.new_full(x_t.shape[: x_t.ndim - n], t, dtype=dtype)
+        if not isinstance(t, Tensor):
+            t = x_t.new_full(x_t.shape[: x_t.ndim - n], t, dtype=torch.float64)
         # Constant cells are outside the density, so nothing may depend on them.
         x_t = x_t if free is None else torch.where(free, x_t, 0)
-        return call(self.network, "network", x_t, n, t, context, shape=self.shape)[0]
+        given = t.to(torch.long if self.whole_steps else x_t.dtype)
+        learned = self.variance == "learned"
+        found = call(
+            self.network, "network", x_t, n, given, context, shape=self.shape, pair=learned
+        )
+        output = found[0] + self.base(x_t, at) if self.base.fitted else found[0]
+        return output, (found[1] + 1) / 2 if learned else None
 
     def clipped(self, output: Tensor, x_t: Tensor, mix: Blend) -> Tensor:
         """Return the nearest output whose estimate of x_0 is in [-1, 1], if the model clips."""
         if not self.clip:
             return output
-        centre, reach = mix.q / mix.noise * x_t, (mix.det / mix.noise).abs()
+        centre, reach = mix.q / mix.noise * x_t, abs(mix.det / mix.noise)
         return output.clamp(centre - reach, centre + reach)
 
     def at(self, t: int | Tensor) -> AtStep:
@@ -223,25 +274,41 @@ class DiffusionChain(Chain):
     ) -> tuple[Tensor, Tensor]:
         """Return the mean and scale of p(x_{t-1} | x_t)."""
         at = self.at(t)
-        output = self.clipped(self.output(x_t, t, context), x_t, at.blend)
-        return at.keep * x_t + at.gain * output, at.scale
+        output, share = self.outputs(x_t, t, context, at.blend)
+        return _moments(at, x_t, self.clipped(output, x_t, at.blend), share)
 
     def _normal(self, loc: Tensor, scale: Tensor) -> TorchDistribution:
         return normal(loc, scale, len(self.shape), self.space.units.free)
 
-    def _sum(self, cells: Tensor) -> Tensor:
+    def sum_cells(self, cells: Tensor) -> Tensor:
+        """Sum over the cells of each row that are not constant."""
         return sum_cells(cells, len(self.shape), self.space.units.free)
 
 
-def _noised(x: Tensor, eps: Tensor, at: AtStep) -> tuple[Tensor, Tensor]:
-    """Return x_t, and what the network should put out for it."""
-    return torch.addcmul(at.signal * x, at.noise, eps), torch.addcmul(at.p * x, at.q, eps)
+class Trial(NamedTuple):
+    """One call of the network on noised rows."""
+
+    x: Tensor
+    t: Tensor
+    at: AtStep
+    x_t: Tensor
+    target: Tensor  # What the network should have put out.
+    output: Tensor
+    share: Tensor | None
 
 
-def _spread(x: Tensor) -> Tensor:
-    """Return a uniform number for each row, together spread evenly over [0, 1)."""
-    options: dict[str, Any] = {"dtype": torch.float64, "device": x.device}
-    return (torch.arange(len(x), **options) / len(x) + torch.rand((), **options)) % 1
+def spread(n: int, device: torch.device) -> Tensor:
+    """Return n uniform numbers, together spread evenly over [0, 1)."""
+    options: dict[str, Any] = {"dtype": torch.float64, "device": device}
+    return (torch.arange(n, **options) / n + torch.rand((), **options)) % 1
+
+
+def _moments(
+    at: AtStep, x_t: Tensor, output: Tensor, share: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Return the mean and scale of a reverse step."""
+    scale = at.scale if share is None else at.scale * (share * at.widen / 2).exp()
+    return at.keep * x_t + at.gain * output, scale
 
 
 def _log_one_minus_exp(value: float) -> float:

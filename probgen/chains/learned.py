@@ -17,6 +17,7 @@ from probgen.chains.chain import Chain
 from probgen.chains.latents import normal
 from probgen.chains.observation import Observation, log_likelihood
 from probgen.maths import gaussian
+from probgen.maths.likelihoods import Gaussian
 from probgen.networks.calling import Network, call
 from probgen.space.context import ContextSpace
 from probgen.space.rows import RowSpace
@@ -30,6 +31,15 @@ class Terms(NamedTuple):
     reconstruction: Tensor
     prior: Tensor
     levels: list[Tensor]  # The KL of z_1, z_2, ..., z_{L-1}.
+
+
+class Densities(NamedTuple):
+    """Latents z, all levels side by side with z_1 first, and their log densities."""
+
+    z: Tensor
+    prior: Tensor
+    guide: Tensor
+    likelihood: Tensor
 
 
 class LearnedChain(Chain):
@@ -105,6 +115,30 @@ class LearnedChain(Chain):
         kl = sum(levels, prior)
         return (kl if self.beta == 1 else self.beta * kl) - reconstruction
 
+    def densities(
+        self, x: Tensor, context: Tensor | None, z: Tensor | int, *, from_prior: bool = False
+    ) -> Densities:
+        """Score latents of shape (draws, N, size), or that many fresh draws for each row."""
+        evidence, levels = self.q_evidence(x, context), list[Tensor]()
+        given = z.split(self.latent_dims, -1) if isinstance(z, Tensor) else None
+        shape = (len(z) if isinstance(z, Tensor) else z, len(x), -1)
+        log_p = log_q = x.new_zeros(())
+        for level in range(self.depth, 0, -1):
+            q = evidence[level - 1]
+            p = self._prior(level, levels[0], context) if levels else (torch.zeros_like(q[0]),) * 2
+            q = gaussian.product(*p, *q) if levels else q
+            law = tuple(v.expand(shape) for v in (p if from_prior else q))
+            levels.insert(0, _draw(law) if given is None else given[level - 1])
+            log_p, log_q = log_p + _log_prob(p, levels[0]), log_q + _log_prob(q, levels[0])
+        loc = self._decode(levels[0], context)
+        likelihood = log_likelihood(self.space, x, loc, self.decoder_log_scale())
+        return Densities(torch.cat(levels, -1), log_p, log_q, likelihood)
+
+    def weighted_cost(self, x: Tensor, context: Tensor | None, draws: int) -> Tensor:
+        """Return one draw per row of minus the importance-weighted bound (Burda et al., 2016)."""
+        _, prior, guide, likelihood = self.densities(x, context, draws)
+        return math.log(draws) - (likelihood + self.beta * (prior - guide)).logsumexp(0)
+
     def weights(self, *, of_guide: bool) -> Iterator[tuple[str, nn.Parameter]]:
         parts = ("encoder.", "priors.") if of_guide else ("decoder.", "priors.", "log_scale")
         named = self.named_parameters(remove_duplicate=False)
@@ -130,6 +164,11 @@ class LearnedChain(Chain):
 def _distribution(moments: Moments) -> TorchDistribution:
     mean, logvar = moments
     return normal(mean, (logvar / 2).exp(), 1)
+
+
+def _log_prob(moments: Moments, z: Tensor) -> Tensor:
+    mean, logvar = moments
+    return Gaussian().log_prob(z, mean, logvar / 2).sum(-1)
 
 
 def _draw(moments: Moments) -> Tensor:

@@ -13,6 +13,11 @@ if TYPE_CHECKING:
     from probgen.families.base import Family
 
 FAMILIES = {"ddpm": "DDPM", "vae": "VAE", "hvae": "HierarchicalVAE"}
+METHODS = {
+    "bound": "Lower bound on the log-likelihood (ELBO)",
+    "flow": "Log-likelihood (density of the flow)",
+    "importance": "Log-likelihood (importance sampling)",
+}
 INPUT = click.Path(exists=True, dir_okay=False, path_type=Path)
 OUTPUT = click.Path(path_type=Path)
 
@@ -131,7 +136,7 @@ def sample(model_file: Path, count: int, out: Path, device: str | None, seed: in
 @click.argument("model_file", metavar="MODEL", type=INPUT)
 @click.argument("data", type=INPUT)
 @click.option("--out", type=OUTPUT, help="A .csv or .npy file for each row's value and error.")
-@click.option("--samples", type=int, help="Network evaluations per row: fewer is quicker, noisier.")
+@click.option("--samples", type=int, help="Draws or probes per row: fewer is quicker, and noisier.")
 @header_option
 @decimal_option
 @device_option
@@ -145,7 +150,7 @@ def score(
     device: str | None,
     **options: Any,
 ) -> None:
-    """Bound the log-likelihood of each row of DATA under MODEL, from below."""
+    """Estimate the log-likelihood of each row of DATA under MODEL."""
     import pandas as pd
     import torch
 
@@ -156,14 +161,18 @@ def score(
         datafiles.check_suffix(out)
     model = _load(model_file, device)
     rows, places = _read(data, header, decimal, model.space.columns or ())
-    estimate = model.elbo(rows, **options)
+    estimate = model.log_likelihood(rows, **options)
     value = estimate.value.double()
     # The spread over rows already holds each row's Monte Carlo error.
     error = value.std() / len(value) ** 0.5 if len(value) > 1 else estimate.stderr[0]
     click.echo(
-        f"Lower bound on the log-likelihood (ELBO): {value.mean():.4f} nats per row, standard "
+        f"{METHODS[estimate.method]}: {value.mean():.4f} nats per row, standard "
         f"error {error:.4f}; {estimate.bits_per_dim.mean():.4f} bits per dimension."
     )
+    if estimate.doubtful:
+        click.echo(
+            f"{estimate.doubtful} rows have a Pareto k above 0.7, and may be scored too low."
+        )
     if out is not None:
         table = torch.stack([estimate.value, estimate.stderr], -1).cpu().numpy()
         if places is not None:  # An empty row gets an empty score, so that the rest line up.

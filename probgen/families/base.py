@@ -1,10 +1,15 @@
 """What every public model can do."""
 
+from abc import abstractmethod
 from typing import Any, Self
 
 from torch import Tensor, nn
 
-from probgen.algorithms import bound, files, sampling
+from probgen.algorithms import files, sampling
+from probgen.algorithms.likelihood import bound
+from probgen.algorithms.likelihood.estimate import Estimate
+from probgen.algorithms.tabular import start
+from probgen.algorithms.training.sources import split_indices
 from probgen.chains.chain import Chain
 from probgen.space.arrays import Data, as_tensor, check_finite, column_names
 from probgen.space.context import infer_options
@@ -62,23 +67,31 @@ class Family(Chain):
         # Not against the likelihood: fit's transform= may yet binarise the rows.
         check_finite(x, "data", column_names(data))
         model.space.learn([x], column_names(data))
+        if start.wants_start(model):
+            start.shape_units(model, *(x[rows] for rows in split_indices(len(x), None)))
         if context is not None:
             model.contexts.learn([model.contexts.read_rows(context, len(x))], column_names(context))
         return model
 
     def elbo(
         self, x: Any, context: Any = None, *, samples: int | None = None, seed: int | None = None
-    ) -> bound.Estimate:
+    ) -> Estimate:
         """Return the evidence lower bound of each row, with its standard error and its terms.
 
         Args:
             x: Rows in the data's units.
             context: A label or covariates, one per row or one for all.
             samples: About how many network evaluations to spend on each row. A VAE's default
-                is 64 draws of its latents. A DDPM's visits every step, and the heavy ones
-                several times; with fewer than T it draws steps at random, still without bias.
+                is 64 draws of its latents. A DDPM's is every step for small rows, and 200 for
+                rows of 512 cells or more. Below T it draws steps at random, still without bias.
         """
         return bound.elbo(self, x, context, samples, seed)
+
+    @abstractmethod
+    def log_likelihood(
+        self, x: Any, context: Any = None, *, samples: int | None = None, seed: int | None = None
+    ) -> Estimate:
+        """Return the best estimate of log p(x) for each row. Its `method` says what kind it is."""
 
     def sample(
         self, n: int = 1, context: Any = None, *, mean: bool = False, seed: int | None = None

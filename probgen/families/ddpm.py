@@ -6,16 +6,20 @@ from typing import Any
 from pyro.distributions import TorchDistribution
 from torch import Tensor
 
-from probgen.algorithms import sampling
+from probgen.algorithms import sampling, variances
+from probgen.algorithms.likelihood import bound, flow
+from probgen.algorithms.likelihood.estimate import Estimate
+from probgen.algorithms.tabular import start
 from probgen.chains.diffusion import DiffusionChain
-from probgen.checks import one_of
+from probgen.checks import one_of, positive
 from probgen.families.base import Family
 from probgen.maths import likelihoods
-from probgen.maths.prediction import PREDICTIONS, VARIANCES, blend
+from probgen.maths.prediction import PREDICTIONS, VARIANCES, Blend, Reverse, blend
 from probgen.maths.schedule import Schedule, Step
 from probgen.maths.tensors import per_row
 from probgen.networks import defaults
 from probgen.networks.calling import Network
+from probgen.networks.diffusers_unet import DiffusersUNet
 from probgen.seeding import seeded
 from probgen.space.arrays import Data, as_tensor
 from probgen.space.context import ContextSpace
@@ -31,17 +35,25 @@ class DDPM(DiffusionChain, Family):
         shape: The shape of one row. Images are (C, H, W).
         schedule: The forward process. By default `Schedule.cosine(1000)`, with a larger first
             step for discretized data of few levels.
-        variance: The reverse steps' variance: "beta", or "posterior" for the bridge's. Either
-            way the decoder p(x_0 | x_1) has variance beta_1.
+        variance: The reverse steps' variance: "beta", "posterior" for the bridge's, or "learned"
+            for the network to choose between the two in each cell.
+        decoder_variance: That of p(x_0 | x_1), in internal coordinates, if it is not learned.
+            By default beta_1.
         likelihood: "gaussian" for real values, or "discretized" for integers 0 ... levels - 1.
         levels: How many values a "discretized" cell can take; 256 by default.
         network: `network(x_t, t)` returns a tensor like x_t. t has shape (N,), and counts from 1.
+            For a learned variance it returns a second, from -1 for the bridge's to 1 for beta.
         prediction: What the network estimates: "noise", "data" or "velocity". The default is
             "noise" for the user's network and "velocity" for the built-in one.
         clip: Keep every estimate of x_0 within the range of discretized data, as Ho et al. do.
             It changes the model, and so its bound.
         whole_steps: Give the network t as integers, as an embedding needs, not as floats.
         classes, context_dim: Make the model conditional, on a label or on covariates.
+        guidable: Whether `fit` withholds a tenth of the contexts, so that `sample` can take
+            `guidance`. By default, yes for the built-in network.
+        tabular: Whether to warp and whiten the columns, and have the network correct a Gaussian
+            mixture. By default, yes for the built-in network on up to 256 real columns.
+        unet: The config of a diffusers `UNet2DModel`, to build in place of the built-in network.
         width, depth: The size of the built-in network.
         seed: Seeds its first weights.
     """
@@ -54,6 +66,7 @@ class DDPM(DiffusionChain, Family):
         schedule: Schedule | None = None,
         *,
         variance: str = "beta",
+        decoder_variance: float | None = None,
         likelihood: str = "gaussian",
         levels: int | None = None,
         network: Network | None = None,
@@ -62,13 +75,18 @@ class DDPM(DiffusionChain, Family):
         whole_steps: bool = False,
         classes: int | None = None,
         context_dim: int | None = None,
+        guidable: bool | None = None,
+        tabular: bool | None = None,
+        unet: dict[str, Any] | None = None,
         width: int | None = None,
         depth: int | None = None,
         seed: int | None = None,
     ) -> None:
         one_of("A DDPM's likelihood", likelihood, ("gaussian", "discretized"))
         space = RowSpace(shape, likelihoods.by_name(likelihood, levels))
-        contexts = ContextSpace(classes, context_dim)
+        built_in = network is None and unet is None
+        guidable = built_in if guidable is None else bool(guidable)
+        contexts = ContextSpace(classes, context_dim, optional=guidable)
         schedule = _default_schedule(space.likelihood.levels) if schedule is None else schedule
         if not isinstance(schedule, Schedule):
             raise ValueError(
@@ -77,21 +95,55 @@ class DDPM(DiffusionChain, Family):
             )
         if clip and likelihood != "discretized":
             raise ValueError('clip=True needs data with a range: use likelihood="discretized".')
-        if prediction is None:
-            prediction = "velocity" if network is None else "noise"
-        options: dict[str, Any] = {
-            "prediction": one_of("prediction", prediction, PREDICTIONS),
-            "variance": one_of("variance", variance, VARIANCES),
-            "clip": bool(clip),
-            "whole_steps": bool(whole_steps),
-        }
+        reverse = _reverse(
+            prediction or ("velocity" if built_in else "noise"), variance, decoder_variance
+        )
+        switches = {"clip": bool(clip), "whole_steps": bool(whole_steps), "guidable": guidable}
+        switches["tabular"] = _tabular(space, tabular, built_in)
         own = {"network": network}
         size = defaults.size(space.shape, width, depth, diffusion=True)
-        if network is None:
-            with seeded(seed):
-                network = defaults.denoiser(space.shape, schedule.timesteps, contexts.width, size)
-        super().__init__(space, contexts, schedule, network, **options)
-        self._built(options | size._asdict(), own)
+        with seeded(seed):
+            if network is None and unet is not None:
+                network = DiffusersUNet(unet)
+            elif network is None:
+                sizes = (space.shape, schedule.timesteps, contexts.width, size)
+                network = defaults.denoiser(*sizes, pair=variance == "learned")
+        super().__init__(space, contexts, schedule, network, reverse, **switches)
+        options = {name: v for name, v in reverse._asdict().items() if name != "errors"}
+        self._built(options | switches | {"unet": unet} | size._asdict(), own)
+
+    def log_likelihood(
+        self,
+        x: Any,
+        context: Any = None,
+        *,
+        method: str | None = None,
+        samples: int | None = None,
+        seed: int | None = None,
+    ) -> Estimate:
+        """Return log p(x) for each row with its error, for the law that `sample` draws from.
+
+        Args:
+            method: "flow", the density of the probability-flow ODE, which is the default for real
+                vectors and 200 steps or more; or else "bound", which is `elbo`.
+            samples: As in `elbo`, for the bound. For the flow, the number of probes of the trace,
+                32 by default. It is exact if a row has no more cells than that.
+        """
+        method = method or ("flow" if self.flows else "bound")
+        if one_of("method", method, ("flow", "bound")) == "bound":
+            return bound.elbo(self, x, context, samples, seed)
+        if self.space.likelihood.levels:
+            raise ValueError(
+                'The flow has a density, but discretized data needs a mass. Use method="bound".'
+            )
+        return flow.log_density(self, x, context, samples, seed)
+
+    def refit_variances(self, x: Any, context: Any = None, *, seed: int | None = None) -> None:
+        """Set each reverse step's variance to the one that gives these rows the best bound.
+
+        The network is unchanged, and so is the flow. Use other rows to report the bound.
+        """
+        variances.refit(self, x, context, seed)
 
     def sample(
         self,
@@ -100,6 +152,7 @@ class DDPM(DiffusionChain, Family):
         *,
         sampler: str | None = None,
         steps: int | None = None,
+        guidance: float = 1.0,
         mean: bool = False,
         trajectory: bool = False,
         seed: int | None = None,
@@ -107,14 +160,16 @@ class DDPM(DiffusionChain, Family):
         """Draw n rows in the data's units: a tensor, or a DataFrame if built from one.
 
         Args:
-            sampler: "ancestral", which draws from the chain that `elbo` scores.
-            steps: Visit only this many evenly spaced steps: quicker, and only approximate.
+            sampler: "ode", which solves the flow; "ancestral", which draws from the chain that
+                `elbo` scores; or "ddim". The default goes with `log_likelihood`'s method.
+            steps: How often to call the network. By default 24 times, T times and 50 times.
+            guidance: Above 1, pushes the draws towards rows typical of their context. They are then
+                no longer draws of the model. At 0, it ignores the context.
             mean: End on the decoder's mean rather than a draw.
             trajectory: Return every state from x_T to x_0, mapped to the data's units, as a
                 tensor of shape (steps + 1, n, *shape).
         """
-        one_of("sampler", sampler or "ancestral", ["ancestral"])
-        draw = sampling.strided(self, steps, mean=mean, trajectory=trajectory)
+        draw = sampling.diffusion(self, sampler, steps, guidance, mean=mean, trajectory=trajectory)
         x = sampling.sample(self, n, context, seed, draw)
         return x if trajectory else self.space.write(x)
 
@@ -123,10 +178,10 @@ class DDPM(DiffusionChain, Family):
         x_t = self._states(x_t, "x_t")
         t, c = self._conditions(t, context, len(x_t), least=1, whole=self.whole_steps)
         mix = blend(self.schedule, self.prediction, t)
-        weights = (per_row(w / mix.det, x_t, len(self.shape)) for w in (mix.signal, mix.p))
-        of_output, of_state = weights
+        of_state, of_output = (per_row(w, x_t, len(self.shape)) for w in mix.recombine(0, 1))
+        at = Blend(*(per_row(v, x_t, len(self.shape)) for v in mix))
         with self.query():
-            return of_output * self.output(x_t, t, c) - of_state * x_t
+            return of_state * x_t + of_output * self.outputs(x_t, t, c, at)[0]
 
     def reverse(self, x_t: Any, t: Step, context: Any = None) -> TorchDistribution:
         """Return p(x_{t-1} | x_t), a Gaussian in internal coordinates.
@@ -148,7 +203,7 @@ class DDPM(DiffusionChain, Family):
 
     def noise_loss(self, x_0: Any, t: Step, noise: Any, context: Any = None) -> Tensor:
         """Return ||noise - predicted noise||^2 per row, at the x_t of `step_kl`."""
-        return self.noise_error(*self._step(x_0, t, noise, context, least=1))
+        return self.noise_error(self.try_step(*self._step(x_0, t, noise, context, least=1)))
 
     def loss_weight(self, t: Step) -> Tensor:
         """Return w_t = beta_t^2 / (2 sigma_t^2 alpha_t (1 - abar_t)), for reverse variance sigma^2.
@@ -156,6 +211,8 @@ class DDPM(DiffusionChain, Family):
         Without clipping, `step_kl` is w_t times `noise_loss`, plus a constant that is zero for
         `variance="posterior"`.
         """
+        if self.variance == "learned":
+            raise ValueError("A learned variance gives each cell its own weight. Use step_kl.")
         return self.table.at(self._steps(t, 1, whole=True), self.like.dtype).noise_weight
 
     def _extra_tensors(self) -> dict[str, Tensor]:
@@ -192,6 +249,25 @@ class DDPM(DiffusionChain, Family):
             raise ValueError(f"noise has {len(eps)} rows and x_0 has {len(x)}. Give each its own.")
         t, c = self._conditions(t, context, len(x), least)
         return self.internal(x), t, eps, c
+
+
+def _reverse(prediction: str, variance: str, decoder_variance: float | None) -> Reverse:
+    if decoder_variance is not None:
+        decoder_variance = positive("decoder_variance", decoder_variance)
+        if variance == "learned":
+            raise ValueError('variance="learned" covers the decoder. Leave decoder_variance= out.')
+    prediction = one_of("prediction", prediction, PREDICTIONS)
+    return Reverse(prediction, one_of("variance", variance, VARIANCES), decoder_variance)
+
+
+def _tabular(space: RowSpace, given: bool | None, built_in: bool) -> bool:
+    real_columns = len(space.shape) == 1 and not space.likelihood.levels
+    possible = real_columns and space.shape[0] <= start.MOST_COLUMNS
+    if given and not possible:
+        raise ValueError(
+            f"tabular=True is for rows of up to {start.MOST_COLUMNS} real numbers. Leave it out."
+        )
+    return possible and built_in if given is None else bool(given)
 
 
 def _default_schedule(levels: int | None) -> Schedule:

@@ -11,6 +11,7 @@ from probgen.algorithms.devices import choose_device
 from probgen.families.base import Family
 from probgen.families.ddpm import BETAS, DDPM
 from probgen.families.vae import VAE, HierarchicalVAE
+from probgen.maths.precision import KeepsPrecision
 from probgen.maths.schedule import Schedule
 
 FAMILIES: dict[str, Any] = {kind.family: kind for kind in (DDPM, VAE, HierarchicalVAE)}
@@ -54,6 +55,7 @@ def describe(path: files.PathLike) -> dict[str, Any]:
     facts = {
         "family": contents["family"],
         **contents["options"],
+        "unet": "of diffusers" if contents["options"].get("unet") else None,
         "timesteps": len(tensors[BETAS]) if BETAS in tensors else None,
         "columns": contents["columns"],
         "own networks": contents["own_networks"] or None,
@@ -68,8 +70,10 @@ def _check_fits(model: nn.Module, tensors: dict[str, Tensor], path: files.PathLi
     """Refuse a mismatch before loading, which would change the user's network halfway."""
     built = {name: tuple(v.shape) for name, v in model.state_dict().items()}
     saved = {name: tuple(v.shape) for name, v in tensors.items()}
+    tables = [(key, m) for key, m in model.named_modules() if isinstance(m, KeepsPrecision)]
+    resizable = {f"{key}.{name}" for key, table in tables for name in table.resizable}
     for name in sorted(built | saved):
-        if built.get(name) != saved.get(name):
+        if built.get(name) != saved.get(name) and not (name in resizable and name in saved):
             raise ValueError(
                 f"The network does not match {path}: {name} is {saved.get(name, 'absent')} in the "
                 f"file and {built.get(name, 'absent')} in the network. Pass a network of the "

@@ -7,6 +7,8 @@ from typing import Any
 from pyro.distributions import TorchDistribution
 from torch import nn
 
+from probgen.algorithms.likelihood import importance
+from probgen.algorithms.likelihood.estimate import Estimate
 from probgen.chains.learned import LearnedChain
 from probgen.checks import positive, whole
 from probgen.families.base import Family
@@ -75,6 +77,23 @@ class _Autoencoder(LearnedChain, Family):
 
     def _latent_option(self) -> dict[str, Any]:
         return {"latent_dims": list(self.latent_dims)}
+
+    def log_likelihood(
+        self,
+        x: Any,
+        context: Any = None,
+        *,
+        samples: int | None = None,
+        refine: bool = True,
+        seed: int | None = None,
+    ) -> Estimate:
+        """Estimate log p(x) for each row by importance sampling, with its error and Pareto k.
+
+        Args:
+            samples: Draws from the guide for each row; 1024 by default.
+            refine: Whether rows with poor weights are done again, with a proposal fitted to each.
+        """
+        return importance.log_likelihood(self, x, context, samples, refine, seed)
 
     def decode(self, z: Any, context: Any = None) -> TorchDistribution:
         """Return p(x | z) in the data's units, for the lowest level's z, shape (*batch, size).

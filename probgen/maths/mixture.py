@@ -40,20 +40,21 @@ class Mixture(NamedTuple):
         return self.means[k] + (self.axes[k] @ along[..., None])[..., 0]
 
     def denoise(self, x_t: Tensor, at: Blend) -> Tensor:
-        """Return E[p * x_0 + q * eps | x_t] for rows (N, D). Each number in `at` has shape (N,)."""
-        signal, noise, p, q = (v.to(x_t.dtype)[:, None, None] for v in at[:4])
+        """Return E[p * x_0 + q * eps | x_t] for rows (..., D), with `at` broadcast against them."""
+        numbers = (torch.as_tensor(v, dtype=x_t.dtype, device=x_t.device) for v in at[:4])
+        signal, noise, p, q = (v[..., None] for v in numbers)
         offset = self._along_axes(x_t, signal)
         spread = signal**2 * self.variances + noise**2
         share = self._weigh(offset, spread).softmax(-1)
         # Within a part, the target's regression on x_t: covariance over variance.
         slope = (p * signal * self.variances + q * noise) / spread
-        within = torch.einsum("nkj,kij->ni", share[..., None] * slope * offset, self.axes)
-        return within + p[:, 0] * (share @ self.means)
+        within = torch.einsum("...kj,kij->...i", share[..., None] * slope * offset, self.axes)
+        return within + p[..., 0] * (share @ self.means)
 
     def _along_axes(self, x: Tensor, signal: Tensor | float) -> Tensor:
-        """Return x - signal * mean_k in each part's own axes, shape (N, K, D)."""
+        """Return x - signal * mean_k in each part's own axes, shape (..., K, D)."""
         centres = torch.einsum("ki,kij->kj", self.means, self.axes)
-        return torch.einsum("ni,kij->nkj", x, self.axes) - signal * centres
+        return torch.einsum("...i,kij->...kj", x, self.axes) - signal * centres
 
     def _weigh(self, offset: Tensor, spread: Tensor) -> Tensor:
         cells = offset.square() / spread + spread.log()

@@ -10,7 +10,7 @@ so with det = signal * q - noise * p, its output stands for estimates of both:
     x_0 = (q * x_t - noise * output) / det        eps = (signal * output - p * x_t) / det
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,17 +18,31 @@ from torch import Tensor
 from probgen.maths.schedule import Schedule
 
 PREDICTIONS = ("noise", "data", "velocity")
-VARIANCES = ("beta", "posterior")
+VARIANCES = ("beta", "posterior", "learned")
 
 
 class Blend(NamedTuple):
-    """The five numbers above, at some steps."""
+    """The five numbers above, at some steps: tensors, or floats for one step."""
 
-    signal: Tensor
-    noise: Tensor
-    p: Tensor
-    q: Tensor
-    det: Tensor
+    signal: Any
+    noise: Any
+    p: Any
+    q: Any
+    det: Any
+
+    def recombine(self, of_data: Any, of_noise: Any) -> tuple[Any, Any]:
+        """Return the weights of x_t and of the output in of_data * x_0 + of_noise * eps."""
+        of_state = (of_data * self.q - of_noise * self.p) / self.det
+        return of_state, (of_noise * self.signal - of_data * self.noise) / self.det
+
+
+class Reverse(NamedTuple):
+    """What turns a network's output into a reverse step."""
+
+    prediction: str
+    variance: str
+    decoder_variance: float | None = None  # In place of beta_1.
+    errors: Tensor | None = None  # The output's mean squared error per cell, at each step.
 
 
 class Stride(NamedTuple):
@@ -37,6 +51,7 @@ class Stride(NamedTuple):
     keep: Tensor
     gain: Tensor
     variance: Tensor
+    widen: Tensor  # How far a learned variance may raise log(variance).
 
 
 def blend(schedule: Schedule, prediction: str, t: Tensor) -> Blend:
@@ -47,17 +62,34 @@ def blend(schedule: Schedule, prediction: str, t: Tensor) -> Blend:
     return Blend(signal, noise, p, q, signal * q - noise * p)
 
 
-def stride(schedule: Schedule, prediction: str, variance: str, s: Tensor, t: Tensor) -> Stride:
+def stride(schedule: Schedule, reverse: Reverse, s: Tensor, t: Tensor) -> Stride:
     """Return the reverse move from t to s: the bridge, with x_0 replaced by its estimate.
 
-    Its variance is the forward move's ("beta") or the bridge's ("posterior"). The bridge's is
-    zero at s = 0, so there both use the forward move's, which is beta_1 from t = 1.
+    Its variance is the forward move's ("beta"), the bridge's ("posterior"), or anywhere between
+    ("learned"). The bridge's is zero at s = 0. There "posterior" takes the forward move's, and
+    "learned" starts from that of the bridge from step 2.
+
+    If the network's errors are known, the best variance is too: the bridge's, plus what the
+    error adds to the mean (Bao et al., 2022).
     """
     weight_t, weight_0, bridge = schedule.bridge_weights(s, t)
     _, forward = schedule.transition_weights(s, t)
-    mix = blend(schedule, prediction, t)
-    return Stride(
-        keep=weight_t + weight_0 * mix.q / mix.det,
-        gain=-weight_0 * mix.noise / mix.det,
-        variance=forward if variance == "beta" else torch.where(s == 0, forward, bridge),
-    )
+    keep, gain = blend(schedule, reverse.prediction, t).recombine(weight_0, 0)
+    variance, widen = torch.where(s == 0, forward, bridge), torch.zeros_like(forward)
+    if reverse.errors is not None:
+        variance = bridge + gain**2 * reverse.errors.to(gain.device)[t - 1]
+    elif reverse.variance == "learned":
+        variance = torch.where(s == 0, second_bridge_variance(schedule), bridge)
+        widen = (forward / variance).log()
+    else:
+        variance = forward if reverse.variance == "beta" else variance
+        if reverse.decoder_variance is not None:
+            variance = torch.where(t == 1, reverse.decoder_variance, variance)
+    return Stride(weight_t + keep, gain, variance, widen)
+
+
+def second_bridge_variance(schedule: Schedule) -> float:
+    """Return the first variance of a bridge that is not zero, or beta_1 if there is none."""
+    if schedule.timesteps == 1:
+        return float(schedule.betas[0])
+    return float(schedule.bridge_weights(*torch.tensor([1, 2], device="cpu"))[2])

@@ -42,7 +42,8 @@ def call(
     expected = (batch.numel(), *shape)
     found = [tuple(v.shape) if isinstance(v, Tensor) else type(v).__name__ for v in outputs]
     if found != [expected] * (1 + pair):
-        wanted = "a pair (mean, logvar), each" if pair else "one tensor"
+        names = "(prediction, variance)" if t is not None else "(mean, logvar)"
+        wanted = f"a pair {names}, each" if pair else "one tensor"
         raise ValueError(
             f"The {role} must return {wanted} of shape {expected} for an input of shape "
             f"{tuple(args[0].shape)}, but it returned {', '.join(map(str, found))}. Change its "

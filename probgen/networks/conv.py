@@ -2,6 +2,7 @@
 
 import math
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -63,7 +64,8 @@ class Level(nn.Module):
     def forward(
         self, h: Tensor, embedding: Tensor | None = None, skip: Tensor | None = None
     ) -> Tensor:
-        h = self.change(h)
+        # A fifth quicker with channels last, and the layout carries through the blocks.
+        h = self.change(h).contiguous(memory_format=torch.channels_last)
         if self.grows:
             h = interpolate(h, self.size)
         if skip is not None:
@@ -106,9 +108,11 @@ class ConvDecoder(nn.Module):
 
 
 class UNet(nn.Module):
-    """Maps (x_t, t) to a diffusion's prediction, starting at zero."""
+    """Maps (x_t, t) to what `MLPDenoiser` does, starting at zero."""
 
-    def __init__(self, shape: Stage, timesteps: int, context: int, width: int, depth: int) -> None:
+    def __init__(
+        self, shape: Stage, timesteps: int, context: int, width: int, depth: int, pair: bool
+    ) -> None:
         super().__init__()
         path, embedding = stages(shape, width), 2 * width
         self.steps = StepFeatures(timesteps)
@@ -117,9 +121,9 @@ class UNet(nn.Module):
         # Convolutions alone would have to work out where in the image they are.
         self.position = nn.Parameter(torch.zeros(path[0]))
         self.up = levels(path[::-1], depth, embedding)
-        self.last = zeroed(conv(width, shape[0]))
+        self.last, self.pair = zeroed(conv(width, shape[0] * (1 + pair))), pair
 
-    def forward(self, x_t: Tensor, t: Tensor, context: Tensor | None = None) -> Tensor:
+    def forward(self, x_t: Tensor, t: Tensor, context: Tensor | None = None) -> Any:
         embedding = silu(self.embed(join(self.steps(t), context)))
         h, skips = x_t, list[Tensor]()
         for level in self.down:
@@ -127,4 +131,4 @@ class UNet(nn.Module):
             skips.append(h)
         for level, skip in zip(self.up, skips[-2::-1], strict=True):
             h = level(h, embedding, skip)
-        return self.last(h)
+        return self.last(h).chunk(2, 1) if self.pair else self.last(h)

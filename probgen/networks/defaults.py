@@ -46,8 +46,8 @@ def level_prior(above: int, latents: int, context: int) -> nn.Module:
     return MLPGaussian(above, latents, context, max(64, 4 * latents), 1)
 
 
-def denoiser(shape: Any, timesteps: int, context: int, size: Size) -> nn.Module:
-    return (UNet if len(shape) == 3 else MLPDenoiser)(shape, timesteps, context, *size)
+def denoiser(shape: Any, timesteps: int, context: int, size: Size, pair: bool) -> nn.Module:
+    return (UNet if len(shape) == 3 else MLPDenoiser)(shape, timesteps, context, *size, pair)
 
 
 def latent_dim(shape: tuple[int, ...]) -> int:

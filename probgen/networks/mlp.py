@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -82,24 +83,32 @@ class MLPDecoder(nn.Module):
 
 
 class MLPDenoiser(nn.Module):
-    """Maps (x_t, t) to a diffusion's prediction.
+    """Maps (x_t, t) to a diffusion's prediction, or to a pair of that and a learned variance.
 
     It starts at zero. As a velocity, that is the exact denoiser of standard normal data.
     """
 
     def __init__(
-        self, shape: tuple[int, ...], timesteps: int, context: int, width: int, depth: int
+        self,
+        shape: tuple[int, ...],
+        timesteps: int,
+        context: int,
+        width: int,
+        depth: int,
+        pair: bool,
     ) -> None:
         super().__init__()
         cells = math.prod(shape)
-        self.gate_shape = (depth, width)
+        self.gate_shape, self.pair = (depth, width), pair
         self.steps = StepFeatures(timesteps)
         self.gates = nn.Linear(self.steps.width, depth * width)
         nn.init.ones_(self.gates.bias)
-        self.mlp = ResidualMLP((cells, self.steps.width, context), cells, width, depth)
+        self.mlp = ResidualMLP((cells, self.steps.width, context), cells * (1 + pair), width, depth)
         zeroed(self.mlp.last)
 
-    def forward(self, x_t: Tensor, t: Tensor, context: Tensor | None = None) -> Tensor:
+    def forward(self, x_t: Tensor, t: Tensor, context: Tensor | None = None) -> Any:
         steps = self.steps(t)
         inputs = join(torch.cat([x_t.flatten(1), steps], -1), context)
-        return self.mlp(inputs, self.gates(steps).view(-1, *self.gate_shape)).view(x_t.shape)
+        output = self.mlp(inputs, self.gates(steps).view(-1, *self.gate_shape))
+        output = output.view(len(x_t), -1, *x_t.shape[2:])
+        return output.chunk(2, 1) if self.pair else output

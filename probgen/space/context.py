@@ -17,9 +17,12 @@ class ContextSpace(nn.Module):
 
     Attributes:
         width: The length of an encoded context, or 0 if the model is unconditional.
+        flagged: Whether covariates end on a 1, so that all zeros can mean that none were given.
     """
 
-    def __init__(self, classes: int | None = None, context_dim: int | None = None) -> None:
+    def __init__(
+        self, classes: int | None = None, context_dim: int | None = None, *, optional: bool = False
+    ) -> None:
         super().__init__()
         if classes is not None and context_dim is not None:
             raise ValueError(
@@ -28,7 +31,8 @@ class ContextSpace(nn.Module):
             )
         self.classes = None if classes is None else whole("classes", classes)
         self.context_dim = None if context_dim is None else whole("context_dim", context_dim)
-        self.width = self.classes or self.context_dim or 0
+        self.flagged = optional and self.context_dim is not None
+        self.width = (self.classes or self.context_dim or 0) + self.flagged
         self.units = Units((self.context_dim,)) if self.context_dim else None
         self.columns: list[str | int] | None = None
 
@@ -46,7 +50,9 @@ class ContextSpace(nn.Module):
                 "context_dim=, or with from_data(data, context=context)."
             )
         wanted = (
-            f"a label from 0 to {self.width - 1}" if self.classes else f"{self.width} covariates"
+            f"a label from 0 to {self.width - 1}"
+            if self.classes
+            else f"{self.context_dim} covariates"
         )
         if context is None:
             raise ValueError(
@@ -98,7 +104,8 @@ class ContextSpace(nn.Module):
             return None
         c = c.to(like.device)
         if self.units is not None:
-            return self.units.to_internal(c, like.dtype)
+            c = self.units.to_internal(c, like.dtype)
+            return nn.functional.pad(c, (0, 1), value=1) if self.flagged else c
         return (c == torch.arange(self.width, device=like.device)).to(like.dtype)
 
 

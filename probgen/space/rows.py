@@ -76,7 +76,7 @@ class RowSpace(nn.Module):
 
         A row that breaks a constant column is one that the model can never draw.
         """
-        log_prob = log_prob + self.units.log_jacobian
+        log_prob = (log_prob + self.units.log_jacobian_at(x)).to(log_prob.dtype)
         if self.units.free is None:
             return log_prob
         broken = sum_cells(self.units.off_constants(x), len(self.shape)) > 0

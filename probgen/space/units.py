@@ -1,14 +1,18 @@
-"""The map x = shift + scale * internal between the data's units and the chain's."""
+"""The map between the data's units and the chain's.
+
+It is x = shift + scale * internal. A table's standardised columns may go on through a warp each,
+and then a matrix that whitens them together.
+"""
 
 import math
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from probgen.maths.likelihoods import FixedUnits
 from probgen.maths.precision import KeepsPrecision
+from probgen.maths.warp import interpolate
 
 _CHUNK_CELLS = 1 << 20
 
@@ -21,7 +25,8 @@ class Units(KeepsPrecision):
     Attributes:
         free: Marks the cells that are not constant; None if all are free.
         dim: The number of free cells.
-        log_jacobian: What a row's log density gains from internal coordinates to the data's.
+        log_jacobian: What a row's log density gains from internal coordinates to the data's,
+            apart from the warps' share, which depends on the row.
     """
 
     shift: Tensor
@@ -30,6 +35,10 @@ class Units(KeepsPrecision):
     inverse: Tensor
     log_unit: Tensor
     free: Tensor | None
+    knots: Tensor  # (2, D, M), or empty.
+    centre: Tensor  # (D,), or empty.
+    whitening: Tensor  # (D, D), symmetric, or empty.
+    colouring: Tensor  # Its inverse.
 
     def __init__(self, shape: tuple[int, ...], fixed: FixedUnits | None = None) -> None:
         super().__init__()
@@ -39,7 +48,8 @@ class Units(KeepsPrecision):
         self.register_buffer("scale", torch.full(shape, scale, dtype=torch.float64))
         # The precision of the data that set the map, or 0 until it is set.
         self.register_buffer("bits", torch.tensor(0))
-        self._derive()
+        self.register_resizable("knots", "centre", "whitening")
+        self.derive()
 
     @property
     def is_set(self) -> bool:
@@ -74,15 +84,42 @@ class Units(KeepsPrecision):
             self.shift.copy_(origin + total / n)
             self.scale.copy_(scale)
         self.bits.fill_(bits)
-        self._derive()
+        self.derive()
+
+    def reshape(self, knots: Tensor | None, centre: Tensor, whitening: Tensor) -> None:
+        """Add a table's warps, if any, and the whitening of the warped columns."""
+        if knots is not None:
+            self.knots = knots.to(self.shift)
+        self.centre, self.whitening = centre.to(self.shift), whitening.to(self.shift)
+        self.derive()
+
+    def warped(self, x: Tensor) -> Tensor:
+        """Return rows standardised and warped, but not yet whitened, in float64."""
+        x = self._standard(x)
+        return interpolate(x, *self.knots)[0] if len(self.knots) else x
+
+    def whitened(self, warped: Tensor) -> Tensor:
+        return (warped - self.centre) @ self.whitening if len(self.whitening) else warped
 
     def to_internal(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        if self._identity:
-            return x.to(dtype)
-        return ((x.double() - self.shift) * self.inverse).to(dtype)
+        return (x if self._identity else self.whitened(self.warped(x))).to(dtype)
 
     def to_data(self, internal: Tensor) -> Tensor:
-        return torch.addcmul(self.shift, self.scale, internal.double()).to(self.dtype(internal))
+        x = internal.double()
+        if len(self.whitening):
+            x = x @ self.colouring + self.centre
+        if len(self.knots):
+            x = interpolate(x, *self.knots.flip(0))[0]
+        return torch.addcmul(self.shift, self.scale, x).to(self.dtype(internal))
+
+    def log_jacobian_at(self, x: Tensor) -> Tensor | float:
+        """Return what the log density of rows x gains from internal coordinates to the data's."""
+        if not len(self.knots):
+            return self.log_jacobian
+        return self.log_jacobian + interpolate(self._standard(x), *self.knots)[1].log().sum(-1)
+
+    def _standard(self, x: Tensor) -> Tensor:
+        return (x.double() - self.shift) * self.inverse
 
     def log_scale_inside(self, scale: float, like: Tensor) -> Tensor:
         """Return the log of a spread given in the data's units, in internal coordinates."""
@@ -96,7 +133,7 @@ class Units(KeepsPrecision):
         """Mark the cells of x that should hold a constant and, even in float32, do not."""
         return (self.scale == 0) & (x.float() != self.shift.float())
 
-    def _derive(self) -> None:
+    def derive(self) -> None:
         """Refresh what follows from the stored buffers, so that hot paths need not ask them."""
         free = self.scale > 0
         self.dim = int(free.sum())
@@ -107,7 +144,7 @@ class Units(KeepsPrecision):
         self.log_jacobian = -float(self.log_unit.sum()) if self.learned else 0.0
         self._identity = bool(((self.shift == 0) & (self.scale == 1)).all())
         self._bits = int(self.bits)
-
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        super()._load_from_state_dict(*args, **kwargs)
-        self._derive()
+        if len(self.whitening):
+            self.register_buffer("colouring", self.whitening.inverse(), persistent=False)
+            self.log_jacobian += float(self.whitening.logdet())
+            self._identity = False

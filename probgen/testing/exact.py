@@ -122,7 +122,7 @@ class GaussianMixture:
         one_of("prediction", prediction, PREDICTIONS)
 
         def network(x_t: Tensor, t: Any) -> Tensor:
-            at = blend(schedule, prediction, schedule.steps(t, 0, x_t.device).expand(len(x_t)))
+            at = blend(schedule, prediction, schedule.steps(t, 0, x_t.device)[..., None])
             mixture = Mixture(*(v.to(x_t.device) for v in self._mixture))
             return mixture.denoise(x_t.double(), at).to(x_t.dtype)
 

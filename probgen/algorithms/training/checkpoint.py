@@ -69,6 +69,8 @@ class Checkpoint:
         (contents, tensors), self.saved = self.saved, None
         for name, live in run.optimizer.tensors().items():
             live.copy_(tensors[f"optimizer.{name}"])
+        for name, live in run.objective.tensors().items():
+            live.copy_(tensors[f"objective.{name}"])
         run.best = _under("best", tensors)
         run.optimizer.updates, run.optimizer.usual_norm = contents["optimizer"]
         run.history, run.recent = History(**contents["history"]), contents["recent"]
@@ -87,6 +89,7 @@ class Checkpoint:
         groups = {
             "model": run.chain.state_dict(),
             "optimizer": run.optimizer.tensors(),
+            "objective": run.objective.tensors(),
             "best": run.best,
             "generator": generators,
         }

@@ -13,9 +13,15 @@ from tqdm.auto import tqdm
 
 from probgen.algorithms.devices import choose_device, moved
 from probgen.algorithms.files import PathLike
+from probgen.algorithms.tabular import start
 from probgen.algorithms.training.checkpoint import Checkpoint
 from probgen.algorithms.training.history import History
-from probgen.algorithms.training.objectives import Objective, PyroObjective, check_objective
+from probgen.algorithms.training.objectives import (
+    Objective,
+    PyroObjective,
+    WeightedObjective,
+    check_objective,
+)
 from probgen.algorithms.training.optimizer import default_rate
 from probgen.algorithms.training.run import Run
 from probgen.algorithms.training.sources import (
@@ -26,11 +32,14 @@ from probgen.algorithms.training.sources import (
     open_source,
     to_internal,
 )
+from probgen.algorithms.training.steps import StepObjective
 from probgen.chains.chain import Chain
 from probgen.chains.diffusion import DiffusionChain
 from probgen.checks import positive, whole
 from probgen.seeding import check_seed, seeded
 from probgen.space.arrays import as_tensor, column_names
+
+IWAE_SAMPLES = 8
 
 
 def fit(
@@ -44,7 +53,7 @@ def fit(
     batch_size: int | None = None,
     lr: float | None = None,
     objective: str = "elbo",
-    samples: int = 1,
+    samples: int | None = None,
     loss: Any = None,
     transform: Transform | None = None,
     learn_units: bool = True,
@@ -66,8 +75,10 @@ def fit(
         max_seconds: Stop after about this long at the latest.
         batch_size: Rows per step. A DataLoader keeps its own.
         lr: Adam's learning rate before the first plateau. By default it suits the widest layer.
-        objective: "elbo", or for a DDPM "noise", the simplified loss.
+        objective: "elbo"; for a VAE also "iwae", the importance-weighted bound; for a DDPM also
+            "noise", the simplified loss, or with learned variances "hybrid".
         samples: Draws of the latents (of the step and its noise, in a DDPM) per row and step.
+            By default 1, 2 for a table's DDPM, and 8 for "iwae".
         loss: A Pyro ELBO to train on, through the Pyro pair, in place of the closed form.
         transform: Applied to each batch in the data's units, such as `torch.bernoulli`.
         learn_units: Whether an untrained model that has no units takes them from the data.
@@ -83,8 +94,10 @@ def fit(
         raise ValueError(f"fit takes a probgen model and then data, got {type(model).__name__}.")
     steps = None if steps is None else whole("steps", steps)
     deadline = math.inf if max_seconds is None else started + positive("max_seconds", max_seconds)
-    samples = whole("samples", samples)
     check_objective(model, objective, loss, samples)
+    if samples is None:
+        samples = IWAE_SAMPLES if objective == "iwae" else 1 + start.wants_start(model)
+    samples = whole("samples", samples)
     batch_size = _batch_size(model, data, batch_size)
     trained = [p for p in model.parameters() if p.requires_grad]
     lr = default_rate(trained) if lr is None else positive("lr", lr)
@@ -107,17 +120,16 @@ def fit(
     with seeded(seed, target):
         # Before the units are set, so that bad validation rows leave the model as it was.
         held_out = held.gather(MOST_HELD_OUT if held is train else math.inf)
-        if learn_units and model.untrained:
-            _learn_units(model, source)
-        if saver is not None:
+        if saver is not None and saver.saved is not None:
             saver.restore_model(model, steps)
+            model.space.columns = model.space.columns or source.columns
+            model.contexts.columns = model.contexts.columns or source.context_columns
+        elif learn_units and model.untrained:
+            _learn_from_data(model, source, train, held_out[0])
         with moved(model, target, stay=device is not None), model.mode(training=True):
-            goal = (
-                Objective(model, objective, samples, bfloat16)
-                if loss is None
-                else PyroObjective(model, loss)
-            )
-            run = Run(goal, to_internal(model, held_out), batch_size, lr, seed)
+            goal = _objective(model, objective, samples, loss, bfloat16)
+            offsets = _offsets(goal, train, held_out)
+            run = Run(goal, to_internal(model, held_out), offsets, batch_size, lr, seed)
             with run.optimizer.attached(), goal.threads(batch_size):
                 if saver is not None:
                     saver.restore(run)
@@ -171,7 +183,7 @@ def _batch_size(model: Chain, data: Any, given: int | None) -> int:
     if len(model.shape) == 3:
         return 64
     # A diffusion's gradient, from one step per row, is far noisier than a VAE's.
-    return 256 if isinstance(model, DiffusionChain) else 128
+    return 256 if isinstance(model, DiffusionChain) and not model.tabular else 128
 
 
 def _hold_out(source: Source, validation: Any, limited: bool) -> tuple[Source, Source]:
@@ -201,9 +213,43 @@ def _hold_out(source: Source, validation: Any, limited: bool) -> tuple[Source, S
     return train, held or train
 
 
-def _learn_units(model: Chain, source: Source) -> None:
-    if not model.space.units.is_set:
+def _objective(model: Chain, name: str, samples: int, loss: Any, bfloat16: bool) -> Objective:
+    if loss is not None:
+        return PyroObjective(model, loss)
+    if isinstance(model, DiffusionChain):
+        return StepObjective(model, name, samples)
+    return (WeightedObjective if name == "iwae" else Objective)(model, name, samples, bfloat16)
+
+
+def _offsets(goal: Objective, train: Source, held_out: Rows) -> tuple[float, float]:
+    """Return minus the mean log Jacobian of the training rows, and of the held-out ones."""
+    if not goal.in_nats:
+        return 0.0, 0.0
+    units = goal.chain.space.units
+
+    def offset(x: torch.Tensor) -> float:
+        return -float(
+            torch.as_tensor(
+                units.log_jacobian_at(x.to(units.shift.device)), dtype=torch.float64
+            ).mean()
+        )
+
+    if not goal.internal:  # Pyro's loss is in the data's units already.
+        return 0.0, offset(held_out[0])
+    rows = train.gather(start.MOST_ROWS)[0] if len(units.knots) else held_out[0][:1]
+    return offset(rows), offset(held_out[0])
+
+
+def _learn_from_data(model: Chain, source: Source, train: Source, held_out: torch.Tensor) -> None:
+    """Set whatever units are not yet set, and give a table's DDPM its mixture."""
+    unset = not model.space.units.is_set
+    if unset:
         model.space.learn((x for x, _ in source.once()), source.columns)
+    if start.wants_start(model):
+        rows = train.gather(start.MOST_ROWS)[0]
+        if unset:
+            start.shape_units(model, rows, held_out)
+        start.fit_base(model, rows)
     if model.contexts.units is not None and not model.contexts.units.is_set:
         model.contexts.learn((c for _, c in source.once()), source.context_columns)
 

@@ -1,5 +1,6 @@
 """What `fit` minimises, and how it gets a gradient."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -30,41 +31,50 @@ class Objective:
 
     Attributes:
         internal: Whether `gradient` takes internal rows, or rows in the data's units.
-        offset: What turns the mean cost into the data's units.
+        in_nats: Whether the cost is minus a bound, and so depends on the data's units.
         bfloat16: Whether the networks run in bfloat16 while training.
     """
 
     internal = True
+    in_nats = True
 
     def __init__(self, chain: Chain, name: str, samples: int, bfloat16: bool) -> None:
-        self.chain, self.samples, self.bfloat16 = chain, samples, bfloat16
+        self.chain, self.name, self.samples, self.bfloat16 = chain, name, samples, bfloat16
         self.parameters: Sequence[nn.Parameter] = [p for p in chain.parameters() if p.requires_grad]
-        self.cost, self.offset = chain.cost, -chain.space.units.log_jacobian
-        if name == "noise":
-            assert isinstance(chain, DiffusionChain)
-            self.cost, self.offset = chain.simple_cost, 0.0
+
+    def training_cost(self, x: Tensor, context: Tensor | None) -> Tensor:
+        """Return the cost of each row, where each comes `samples` times over."""
+        return self.chain.cost(x, context)
+
+    def validation_cost(self, x: Tensor, context: Tensor | None) -> Tensor:
+        return self.chain.cost(x, context)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Return the live tensors that a checkpoint must keep."""
+        return {}
 
     def gradient(self, rows: Rows) -> tuple[float, Sequence[Tensor]]:
         """Return a batch's loss and its gradient."""
         x, context = repeated(rows, self.samples)
         if self.bfloat16:
             with torch.autocast("cpu", torch.bfloat16):
-                loss = self.cost(x, context).mean()
+                loss = self.training_cost(x, context).mean()
         else:
-            loss = self.cost(x, context).mean()
+            loss = self.training_cost(x, context).mean()
         gradients = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
-        return loss.item() + self.offset, gradients
+        return loss.item(), gradients
 
     def evaluate(self, rows: Rows) -> float:
         """Return the loss of internal rows, in full precision."""
         x, context = rows
-        parts = pieces(len(x), chunk_rows(self.chain))
-        costs = torch.cat([self.cost(x[some], take(context, some)) for some in parts])
-        return costs.double().mean().item() + self.offset
+        parts = pieces(len(x), max(1, chunk_rows(self.chain) // self.samples))
+        costs = torch.cat([self.validation_cost(x[some], take(context, some)) for some in parts])
+        return costs.double().mean().item()
 
-    def choose_precision(self, batch_size: int) -> None:
-        """Give up bfloat16 for good, unless this is a large, coarse VAE on a CPU that has it.
+    def adapt(self, batch_size: int) -> None:
+        """Decide how to train until the next check.
 
+        bfloat16 is given up for good, unless this is a large, coarse VAE on a CPU that has it.
         A denoiser never uses it: early in the chain the noise is smaller than bfloat16's rounding.
         """
         chain = self.chain
@@ -80,10 +90,9 @@ class Objective:
 
     @contextmanager
     def threads(self, batch_size: int) -> Iterator[None]:
-        """Run a block on one thread if the networks are small. Convolutions never count as such."""
+        """Run a block on one thread if the networks are small."""
         before = torch.get_num_threads()
-        convolves = any(p.ndim > 2 for p in self.parameters)
-        if before == 1 or convolves or self._work(batch_size) >= THREADED_WORK:
+        if before == 1 or self._work(batch_size) >= THREADED_WORK:
             yield
             return
         torch.set_num_threads(1)
@@ -93,7 +102,24 @@ class Objective:
             torch.set_num_threads(before)
 
     def _work(self, batch_size: int) -> int:
-        return batch_size * self.samples * sum(p.numel() for p in self.chain.parameters())
+        """Return roughly how many multiply-adds a forward pass takes."""
+        # A convolution's weights serve at every pixel, of which the average layer has a quarter.
+        pixels = math.prod(self.chain.shape[1:]) // 4 + 1
+        uses = sum(p.numel() * (pixels if p.ndim > 2 else 1) for p in self.chain.parameters())
+        return batch_size * self.samples * uses
+
+
+class WeightedObjective(Objective):
+    """A VAE's importance-weighted bound, with `samples` draws for each row."""
+
+    chain: LearnedChain
+
+    def training_cost(self, x: Tensor, context: Tensor | None) -> Tensor:
+        once = slice(None, None, self.samples)
+        return self.validation_cost(x[once], take(context, once))
+
+    def validation_cost(self, x: Tensor, context: Tensor | None) -> Tensor:
+        return self.chain.weighted_cost(x, context, self.samples)
 
 
 class PyroObjective(Objective):
@@ -120,14 +146,21 @@ class PyroObjective(Objective):
         return total / n, gradients
 
 
-def check_objective(chain: Chain, objective: str, loss: Any, samples: int) -> None:
+def check_objective(chain: Chain, objective: str, loss: Any, samples: int | None) -> None:
     """Raise ValueError unless these options of `fit` make sense together."""
-    one_of("objective", objective, ("elbo", "noise"))
-    if objective == "noise" and not isinstance(chain, DiffusionChain):
-        raise ValueError('objective="noise" is for a DDPM. Train a VAE on the default, "elbo".')
+    one_of("objective", objective, ("elbo", "noise", "hybrid", "iwae"))
+    variance = chain.variance if isinstance(chain, DiffusionChain) else None
+    suits, model = {
+        "elbo": (True, "any model"),
+        "noise": (variance in ("beta", "posterior"), "a DDPM with fixed variances"),
+        "hybrid": (variance == "learned", 'a DDPM with variance="learned"'),
+        "iwae": (variance is None, "a VAE"),
+    }[objective]
+    if not suits:
+        raise ValueError(f'objective="{objective}" is for {model}. Use the default, "elbo".')
     if loss is not None and not isinstance(loss, ELBO):
         raise ValueError(f"loss must be a Pyro ELBO, such as Trace_ELBO(), got {loss!r}.")
-    if loss is not None and (objective != "elbo" or samples != 1):
+    if loss is not None and (objective != "elbo" or samples not in (None, 1)):
         raise ValueError(
             "loss= replaces objective= and samples=, so leave those out. For several samples, "
             "give the ELBO num_particles=."

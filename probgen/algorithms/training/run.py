@@ -12,6 +12,7 @@ from probgen.algorithms.training.history import PLATEAUS, SLOWDOWN, History, pla
 from probgen.algorithms.training.objectives import Objective, repeated
 from probgen.algorithms.training.optimizer import Optimizer
 from probgen.algorithms.training.sources import Rows
+from probgen.chains.diffusion import DiffusionChain
 from probgen.seeding import seeded
 
 # This many bad steps in a row are no accident.
@@ -24,28 +25,38 @@ class Run:
     Attributes:
         best: The model's state dict at `history.best_step`.
         recent: The sum and the number of the training losses since the last check.
+        offsets: What turns the training and the validation loss into the data's units.
     """
 
     def __init__(
-        self, objective: Objective, held_out: Rows, batch_size: int, rate: float, seed: int
+        self,
+        objective: Objective,
+        held_out: Rows,
+        offsets: tuple[float, float],
+        batch_size: int,
+        rate: float,
+        seed: int,
     ) -> None:
         self.chain, self.objective = objective.chain, objective
         self.batch_size, self.rate, self.seed = batch_size, rate, seed
         self.optimizer = Optimizer(objective.parameters)
-        self.history = History()
+        self.history, self.offsets = History(), offsets
         self.best: dict[str, Tensor] = {}
         self.recent = [0.0, 0]
         # Few rows get several draws each, to quieten the comparison of one check with the next.
         self.held_out = repeated(held_out, math.ceil(16 * batch_size / len(held_out[0])))
         # A check costs about a third of a step per batch of rows, so this keeps checks to 2 to 4%.
         self.interval = max(128, 16 * len(held_out[0]) // batch_size)
-        objective.choose_precision(batch_size)
+        objective.adapt(batch_size)
         self.plan()
 
     def plan(self) -> None:
         """Work out from the history when to check next, and how to train until then."""
         last = self.history.checked_at[-1] if self.history.checked_at else 0
         self.next_check = last + max(self.interval, last // 25)
+        if isinstance(self.chain, DiffusionChain) and self.chain.base.fitted:
+            # The mixture alone may be best, and a small table is overfitted within a few steps.
+            self.next_check = min(self.next_check, max(4, 2 * last))
         self.plateaus = plateaus(self.history, self.chain.space.units.dim)
 
     @property
@@ -59,7 +70,7 @@ class Run:
         history.steps += 1
         rate = self.rate * SLOWDOWN ** min(self.plateaus, PLATEAUS - 1)
         if math.isfinite(loss) and self.optimizer.step(gradients, rate):
-            self.recent[0] += loss
+            self.recent[0] += loss + self.offsets[0]
             self.recent[1] += 1
             return
         history.skipped.append(history.steps)
@@ -80,11 +91,11 @@ class Run:
             chain.mode(training=False),
             seeded(self.seed, chain.like.device),
         ):
-            loss = self.objective.evaluate(self.held_out)
+            loss = self.objective.evaluate(self.held_out) + self.offsets[1]
             if self.history.record(total / count if count else math.nan, loss):
                 self.best = {name: v.clone() for name, v in chain.state_dict().items()}
         self.recent = [0.0, 0]
-        self.objective.choose_precision(self.batch_size)
+        self.objective.adapt(self.batch_size)
         self.plan()
 
     def finish(self) -> None:

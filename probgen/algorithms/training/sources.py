@@ -87,6 +87,13 @@ class ArraySource(Source):
         for index in self._own().split(1024):
             yield self._rows(index)
 
+    def gather(self, most: float = math.inf) -> Rows:
+        own = self._own()
+        if len(own) <= most:
+            return super().gather()
+        # From all over the data, which may be sorted.
+        return self._subset(own.cpu().numpy()[split_indices(len(own), most / len(own))[1]]).gather()
+
     def split(self, share: float | None) -> tuple[Source, Source | None]:
         train, held = split_indices(len(self.x), share)
         if len(held) == 0:
@@ -109,7 +116,7 @@ class ArraySource(Source):
         x = self.x.index_select(0, index)
         return x if self.transform is None else self._prepared(x), take(self.context, index)
 
-    def _subset(self, index: np.ndarray) -> Source:
+    def _subset(self, index: np.ndarray) -> "ArraySource":
         subset = copy.copy(self)
         subset.index = torch.from_numpy(index).to(self.x.device)
         return subset

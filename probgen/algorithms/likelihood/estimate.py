@@ -1,0 +1,110 @@
+"""A number for each row with its error, and the loop over rows that every method shares."""
+
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from probgen.algorithms.chunks import pieces, take
+from probgen.chains.chain import Chain
+from probgen.seeding import seeded
+from probgen.space.arrays import cell_name
+
+# Above this Pareto k, a few weights dominate and the standard error is too small.
+BAD_K = 0.7
+
+# Maps some internal rows and their encoded contexts to a "value", a "stderr" and any other parts.
+Method = Callable[[Tensor, Tensor | None], dict[str, Tensor]]
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """An estimate for each row, in nats and in the data's units.
+
+    Attributes:
+        value: Shape (N,).
+        stderr: The standard error of each value, shape (N,). Monte Carlo errors are independent
+            from row to row; a solver's may not be.
+        dim: The number of cells in a row, not counting constant ones.
+        method: What kind of number the value is: "bound", a lower bound on log p(x);
+            "importance", an importance-sampled estimate of it; or "flow", the log density of a
+            diffusion's probability-flow ODE.
+        terms: A bound's parts: value = reconstruction - prior - levels.sum(-1). "levels" has shape
+            (N, L - 1): a DDPM's steps 2..T, or a hierarchy's levels 1..L-1.
+        pareto_k: How heavy the tail of each row's importance weights is. Above 0.7, the value is
+            probably too low, by more than its standard error.
+    """
+
+    value: Tensor
+    stderr: Tensor
+    dim: int
+    method: str
+    terms: dict[str, Tensor] = field(default_factory=dict)
+    pareto_k: Tensor | None = None
+
+    @property
+    def bits_per_dim(self) -> Tensor:
+        """Minus the value, in bits per cell. Lower is better."""
+        return -self.value / (self.dim * math.log(2))
+
+    @property
+    def doubtful(self) -> int:
+        """How many rows have a Pareto k above 0.7."""
+        return 0 if self.pareto_k is None else int((self.pareto_k > BAD_K).sum())
+
+    def __repr__(self) -> str:
+        n = len(self.value)
+        summary = (
+            f"mean {self.value.double().mean():.4f} nats, typical stderr {self.stderr.median():.2g}"
+        )
+        doubt = f", {self.doubtful} with Pareto k above {BAD_K}" if self.doubtful else ""
+        return f"Estimate({self.method}, {n} rows, {summary}{doubt})"
+
+
+def per_row(
+    chain: Chain, x: Any, context: Any, seed: int | None, name: str, method: Method, block: int
+) -> Estimate:
+    """Run a method over blocks of rows, and put its results into the data's units."""
+    x, context = chain.read(x, context)
+    device, dtype = chain.like.device, torch.promote_types(x.dtype, chain.like.dtype)
+    found: dict[str, Tensor] = {}
+    with seeded(seed, device), torch.inference_mode(False), chain.mode(training=False):
+        for rows in pieces(len(x), max(1, block)):
+            given = x[rows].to(device, copy=True)
+            encoded = chain.contexts.encode(take(context, rows), chain.like)
+            for key, part in method(chain.internal(given), encoded).items():
+                if key in ("value", "reconstruction"):
+                    part = chain.space.to_data_density(part, given)
+                if key not in found:
+                    found[key] = part.new_empty((len(x), *part.shape[1:]), dtype=dtype)
+                found[key][rows] = part
+    value, stderr, pareto_k = found.pop("value"), found.pop("stderr"), found.pop("pareto_k", None)
+    _explain_failures(chain, x, value)
+    return Estimate(value, stderr, chain.space.units.dim, name, found, pareto_k)
+
+
+def _explain_failures(chain: Chain, x: Tensor, value: Tensor) -> None:
+    """Say why any row's value is not a finite number."""
+    if not (failed := ~value.isfinite()).any():
+        return
+    off = chain.space.units.off_constants(x[failed.to(x.device)].to(value.device))
+    unexplained = ~off.flatten(1).any(1)
+    row = int(failed.nonzero()[unexplained.int().argmax()])
+    where = f"{int(failed.sum())} of {len(x)} rows, such as row {row}"
+    if unexplained.any():
+        raise ValueError(
+            f"The score overflows or is undefined for {where}. Either those rows lie very far "
+            "outside the data that the model was built for (check their units), or its networks "
+            "put out NaN (train it again, with a smaller learning rate)."
+        )
+    cell = cell_name(off[0].nonzero()[0].tolist(), chain.space.columns)
+    warnings.warn(
+        f"The score is -inf for {where}: {cell} was constant in the training data and has "
+        "another value here, which the model can never draw. Drop that column, or build the model "
+        "from data in which it varies.",
+        stacklevel=5,
+    )

@@ -1,0 +1,78 @@
+"""Giving a table's DDPM its head start: warped and whitened units, and a mixture to correct."""
+
+import torch
+from torch import Tensor
+
+from probgen.algorithms.tabular import mixtures, warps
+from probgen.chains.chain import Chain
+from probgen.chains.diffusion import DiffusionChain
+from probgen.maths.mixture import Mixture
+from probgen.maths.warp import interpolate
+
+MOST_COLUMNS = 256
+LEAST_ROWS = 20
+MOST_ROWS = 100_000
+WILD = 1000
+
+
+def wants_start(chain: Chain) -> bool:
+    return isinstance(chain, DiffusionChain) and chain.tabular
+
+
+def shape_units(chain: Chain, x: Tensor, held_out: Tensor) -> None:
+    """Warp and whiten units that have just been set, from the rows x that will be trained on.
+
+    Had the whitening seen the held-out rows, they would no longer show what new rows are like.
+    """
+    units, free = chain.space.units, _free(chain)
+    if len(x) < LEAST_ROWS:
+        return
+    standard, held = _prepared(chain, x), _prepared(chain, held_out)
+    knots = warps.choose(standard[:, free])
+    if knots is not None:
+        line = torch.arange(knots.shape[-1], device="cpu").double().repeat(2, len(free), 1)
+        line[:, free] = knots  # A constant column stays at 0.
+        knots, standard, held = line, interpolate(standard, *line)[0], interpolate(held, *line)[0]
+    matrix = _embedded(mixtures.whitening(standard[:, free]), free)
+    # Except that none of them may be blown up, as one in an otherwise constant column would be.
+    if (wild := ((held - standard.mean(0)) @ matrix).norm(dim=1) > WILD).any():
+        matrix = _embedded(mixtures.whitening(torch.cat([standard, held[wild]])[:, free]), free)
+    units.reshape(knots, standard.mean(0), matrix)
+
+
+def fit_base(chain: Chain, x: Tensor) -> None:
+    """Fit the mixture whose denoiser an untrained network is to correct."""
+    assert isinstance(chain, DiffusionChain)
+    units, free = chain.space.units, _free(chain)
+    # A mixture that ignores the context would only be something for the network to undo.
+    if len(x) < LEAST_ROWS or chain.contexts.width:
+        return
+    # Before whitening, which has seen these rows and so would mislead the cross-validation.
+    found = mixtures.stacked(_prepared(chain, x)[:, free])
+    means = found.means.new_zeros(len(found.means), len(free))
+    means[:, free] = found.means
+    parts = mixtures.Parts(found.weights, means, _embedded(found.covariances, free))
+    if len(units.whitening):
+        parts = parts.mapped(units.whitening.cpu(), -(units.centre @ units.whitening).cpu())
+    mixture = Mixture.of(*parts)
+    # The chain sees nothing finer than its first step.
+    finest = 2 * float(chain.schedule.betas[0].clamp(max=1e-4))
+    chain.base.set(mixture._replace(variances=mixture.variances.clamp(min=finest)))
+
+
+def _prepared(chain: Chain, x: Tensor) -> Tensor:
+    """Return up to MOST_ROWS of the rows, warped, in a fixed random order on the CPU."""
+    order = torch.randperm(len(x), generator=torch.Generator().manual_seed(0), device="cpu")
+    rows = x.detach()[order[:MOST_ROWS].to(x.device)]
+    return chain.space.units.warped(rows.to(chain.like.device)).cpu()
+
+
+def _free(chain: Chain) -> Tensor:
+    return chain.space.units.scale.cpu() > 0
+
+
+def _embedded(matrices: Tensor, free: Tensor) -> Tensor:
+    """Extend matrices over the free columns with the identity over the constant ones."""
+    whole = torch.eye(len(free), device="cpu").to(matrices).repeat(*matrices.shape[:-2], 1, 1)
+    whole[..., free[:, None] & free] = matrices.flatten(-2)
+    return whole

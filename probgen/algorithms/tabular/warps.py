@@ -1,0 +1,146 @@
+"""Choosing a warp for each standardised column: one that evens out its skew, heaps and gaps.
+
+A warp maps the column's quantiles onto those of a blurred copy. A little blur only evens out fine
+detail, such as heaps on round numbers, and moves no value far. Infinite blur makes the column
+normal, but bends its relations with the others. A mixture's likelihood judges between them.
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from probgen.algorithms.tabular import mixtures
+from probgen.maths.warp import interpolate
+
+BLURS = (0.03, 0.1, 0.4, math.inf)
+# A knot has to earn this many nats over all the rows. It is picked from many, so chance earns some.
+KNOT_COST = 5.0
+MOST_KNOTS = 512
+# Wider tables get every column made normal, or none: trying each in turn costs D^3.
+MOST_SEARCHED = 32
+# Equal values are taken to differ by at least this, so that no warp is infinitely steep.
+LEAST_SPACING = 1e-3
+
+Knots = Tensor  # (2, M): sources and targets.
+_IDENTITY = torch.tensor([[0.0, 1.0], [0.0, 1.0]], dtype=torch.float64, device="cpu")
+
+
+def choose(x: Tensor) -> Tensor | None:
+    """Return the knots (2, D, M) for standardised rows, or None if no warp is worth having."""
+    dim = x.shape[1]
+    blurs = BLURS if dim <= MOST_SEARCHED else BLURS[-1:]
+    candidates = [_candidates(column.numpy(), blurs) for column in x[:100_000].T]
+    judge = _Judge(x[: max(2 * dim, min(10_000, 2_000_000 // dim**2))], len(x))
+
+    starts = [[_IDENTITY] * dim, *map(list, zip(*candidates, strict=True))]
+    (best, shares), warps = max(((judge.afresh(w), w) for w in starts), key=lambda pair: pair[0][0])
+    if dim <= MOST_SEARCHED:
+        for column in range(dim):
+            options = [k for k in (_IDENTITY, *candidates[column]) if k is not warps[column]]
+            best, following = judge.score(warps, shares)
+            for knots in options:
+                trial = [*warps[:column], knots, *warps[column + 1 :]]
+                value, after = judge.score(trial, shares)
+                if value > best:
+                    best, following, warps = value, after, trial
+            shares = following
+    return None if all(knots is _IDENTITY for knots in warps) else padded(warps)
+
+
+def padded(warps: list[Knots]) -> Tensor:
+    """Stack warps as (2, D, M), going on along the last piece of those with fewer knots."""
+    size = max(knots.shape[1] for knots in warps)
+
+    def pad(knots: Knots) -> Knots:
+        more = torch.arange(1, size - knots.shape[1] + 1, device=knots.device)
+        return torch.cat([knots, knots[:, -1:] + knots[:, -2:].diff() * more], 1)
+
+    return torch.stack([pad(knots) for knots in warps], 1)
+
+
+class _Judge:
+    """Scores warps by a small mixture's log-likelihood per row, less the cost of their knots."""
+
+    def __init__(self, x: Tensor, rows: int) -> None:
+        self.x, self.knot_cost = x, 0.6 * KNOT_COST / rows
+        # Enough rows for each part that it cannot fit by chance what a warp would really explain.
+        self.parts = max(1, min(12, len(x) // (10 * x.shape[1] + 20)))
+
+    def afresh(self, warps: list[Knots]) -> tuple[float, Tensor]:
+        start = mixtures.clusters(interpolate(self.x, *padded(warps))[0], self.parts, 0)
+        return self.score(warps, start, passes=30)
+
+    def score(self, warps: list[Knots], shares: Tensor, passes: int = 2) -> tuple[float, Tensor]:
+        y, slopes = interpolate(self.x, *padded(warps))
+        variances, axes = torch.linalg.eigh(torch.atleast_2d(y.T.cov()))
+        scales = variances.clamp(min=mixtures.LEAST_VARIANCE).rsqrt()
+        _, log_parts = mixtures.improve((y - y.mean(0)) @ axes * scales, shares, passes)
+        value = (log_parts.logsumexp(1) + slopes.log().sum(1)).mean() + scales.log().sum()
+        knots = sum(k.shape[1] - 2 for k in warps)
+        return float(value) - self.knot_cost * knots, log_parts.softmax(1)
+
+
+def _candidates(column: np.ndarray, blurs: tuple[float, ...]) -> list[Knots]:
+    """Return the column's warp for each blur, or the identity if there is nothing to even out."""
+    from scipy.special import ndtr  # It is slow to import.
+
+    x = _untied(column)
+    n = len(x)
+    # Knots may lie evenly among the rows, which finds heaps, or among the values, which finds gaps.
+    by_row = np.linspace(0.002 * n, 0.998 * n - 1, min(n // 4, MOST_KNOTS)).round().astype(int)
+    by_value = np.searchsorted(x, np.linspace(x[by_row[0]], x[by_row[-1]], len(by_row)))
+    rank = np.union1d(by_row, by_value)
+    sources, chance = x[rank], (rank + 0.5) / n
+    low, middle, high = np.quantile(x, [0.1, 0.5, 0.9])
+    unit, found = (high - low) / 2.56, []
+    for blur in blurs:
+        # The blurred copy is shrunk, so that it keeps the column's spread.
+        kept = 1 / math.hypot(1, blur)
+        centres = middle + kept * (x[((np.arange(128) + 0.5) * n / 128).astype(int)] - middle)
+        width = unit * math.sqrt(1 - kept**2)
+        grid = np.linspace(centres[0] - 5 * width, centres[-1] + 5 * width, 512)
+        grid = np.union1d(grid, sources)
+        cdf = ndtr((grid[:, None] - centres) / width).mean(1)
+        # A little of a heavy tail, so that values far out are still told apart.
+        measure = np.interp(sources, grid, cdf) + np.arctan((sources - middle) / unit) / 20
+        picked = _blocks(measure, rank)
+        knots = np.stack([sources, np.interp(chance, cdf, grid)])[:, picked]
+        usable = len(picked) > 2 and (np.diff(knots) > 0).all()
+        found.append(_with_tails(knots, middle) if usable else _IDENTITY)
+    return found
+
+
+def _untied(column: np.ndarray) -> np.ndarray:
+    """Return sorted values, with equal ones spread over the step on which they were recorded."""
+    values, counts = np.unique(column, return_counts=True)
+    step = max(np.diff(values).min(initial=1), LEAST_SPACING)
+    place = np.arange(len(column)) - np.repeat(counts.cumsum() - counts, counts)
+    return np.sort(
+        np.repeat(values, counts) + step * ((place + 0.5) / np.repeat(counts, counts) - 0.5)
+    )
+
+
+def _blocks(edges: np.ndarray, rank: np.ndarray) -> list[int]:
+    """Return the edges of the best histogram, at a cost for each (Scargle et al., 2013)."""
+    best, back = np.zeros(len(edges)), np.zeros(len(edges), int)
+    for end in range(1, len(edges)):
+        count, width = rank[end] - rank[:end], (edges[end] - edges[:end]).clip(1e-12)
+        # A bin of two or three close values is chance, however narrow it is.
+        values = best[:end] + np.where(count < 4, -1e9, count * np.log(count / width) - KNOT_COST)
+        back[end] = values.argmax()
+        best[end] = values[back[end]]
+    picked = [len(edges) - 1]
+    while picked[0]:
+        picked.insert(0, int(back[picked[0]]))
+    return picked
+
+
+def _with_tails(knots: np.ndarray, middle: float) -> Knots:
+    """Add end pieces that are never steep, since new rows may lie beyond the ones seen."""
+    centre = np.array([middle, np.interp(middle, *knots)])
+    first, last = (
+        np.array([1, min(1, dy / dx) if dx else 1]) for dx, dy in (knots[:, [0, -1]].T - centre)
+    )
+    return torch.from_numpy(np.column_stack([knots[:, 0] - first, knots, knots[:, -1] + last]))
