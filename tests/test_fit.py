@@ -208,12 +208,13 @@ def test_it_leaves_the_model_and_torch_as_it_found_them():
 
 
 @pytest.mark.skipif(not has_bfloat16(), reason="this CPU has no bfloat16")
-def test_bfloat16_serves_a_large_vae_without_costing_it_anything():
-    x = (2 * torch.randn(5000, 6) @ torch.randn(6, 200)).sigmoid().bernoulli()
+@pytest.mark.parametrize("shape", [(200,), (2, 10, 10)])
+def test_bfloat16_serves_a_large_vae_without_costing_it_anything(shape):
+    x = (2 * torch.randn(5000, 6) @ torch.randn(6, 200)).sigmoid().bernoulli().view(-1, *shape)
     bounds = {True: [], False: []}
     for seed in range(4):
         for bfloat16, found in bounds.items():
-            vae, dtypes = probgen.VAE((200,), likelihood="bernoulli", seed=seed), set()
+            vae, dtypes = probgen.VAE(shape, likelihood="bernoulli", seed=seed), set()
             vae.decoder.register_forward_hook(lambda _, __, out, seen=dtypes: seen.add(out.dtype))
             fit(vae, x[:4000], steps=200, bfloat16=bfloat16, seed=seed)
             assert (torch.bfloat16 in dtypes) == bfloat16

@@ -13,6 +13,7 @@ from probgen.chains.diffusion import DiffusionChain
 from probgen.chains.observation import Observation
 from probgen.checks import one_of, positive, whole
 from probgen.maths import solvers
+from probgen.maths.schedule import MAX_TIMESTEPS
 from probgen.maths.solvers import Move
 from probgen.seeding import seeded
 
@@ -95,7 +96,8 @@ def diffusion(
 
 def _moves(chain: DiffusionChain, name: str, steps: int | None, decodes: bool) -> list[Move]:
     schedule, reverse, T = chain.schedule, chain.table.reverse, chain.depth
-    steps = min(SAMPLERS[name] or T, T) if steps is None else whole("steps", steps, most=T)
+    most = MAX_TIMESTEPS if name == "ode" and T > 1 else T  # Only the flow has steps in between.
+    steps = min(SAMPLERS[name] or T, T) if steps is None else whole("steps", steps, most=most)
     if name != "ode" or steps == 1:
         make = solvers.ddim if name == "ddim" else solvers.ancestral
         return make(schedule, reverse, solvers.even_steps(T, steps))
