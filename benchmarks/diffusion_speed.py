@@ -77,7 +77,8 @@ def seconds(work, device, repeats):
 
 def contests(x):
     """Return each piece of work as (ours, the peer's, the bare network's)."""
-    ddpm = probgen.DDPM(x.shape[1:], probgen.Schedule.linear(T), prediction="noise").to(x.device)
+    options = {"prediction": "noise", "tabular": False}  # The very model that the peer has.
+    ddpm = probgen.DDPM(x.shape[1:], probgen.Schedule.linear(T), **options).to(x.device)
     hand = ByHand(ddpm.network, ddpm.schedule.betas.to(x), x.ndim - 1)
     adam = torch.optim.Adam(ddpm.parameters(), 1e-5, fused=True)
     rows = x.repeat_interleave(16, 0)
@@ -127,7 +128,11 @@ def contests(x):
             torch.no_grad()(lambda: Trace_ELBO().loss(hand.model, hand.guide, x)),
             bare(rows, T // 16),
         ),
-        "sample": (lambda: ddpm.sample(len(x)), lambda: hand.sample(x), bare(x, T)),
+        "sample": (
+            lambda: ddpm.sample(len(x), sampler="ancestral"),
+            lambda: hand.sample(x),
+            bare(x, T),
+        ),
     }
 
 

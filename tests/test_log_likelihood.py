@@ -130,8 +130,9 @@ def test_the_flow_works_where_gradients_are_off_and_refuses_a_network_that_hides
     mixture, x = random_mixture(2, parts=2), torch.ones(2, 2)
     with torch.inference_mode():
         assert_calibrated(mixture.ddpm().log_likelihood(x.clone()), mixture.log_prob(x))
-    with pytest.raises(ValueError, match="gradient"):
-        DDPM(2, network=lambda x, t: x.detach()).log_likelihood(x)
+    for weight in (1, torch.ones((), requires_grad=True)):
+        with pytest.raises(ValueError, match="gradient"):
+            DDPM(2, network=lambda x, t, w=weight: w * x.detach()).log_likelihood(x)
     still = DDPM(2, network=lambda x, t: torch.zeros(x.shape), prediction="velocity")
     assert still.log_likelihood(x).value == pytest.approx(2 * stats.norm.logpdf(1))
 

@@ -96,6 +96,14 @@ def test_awkward_columns_give_finite_scores_and_samples_on_their_scale(second, n
     assert ((model.sample(2000) - x.mean(0)).abs() <= 3 * reach).all()
 
 
+def test_no_part_of_the_mixture_is_one_row():
+    x = torch.randn(300, 3, dtype=torch.float64)
+    x[:6] *= 15
+    model = DDPM.from_data(x)
+    fit(model, x, steps=1, validation=0)
+    assert torch.cdist(model.internal(x[:6]).double(), model.base.means).min() > 0.01
+
+
 def test_from_data_is_deterministic_and_a_first_fit_does_the_same(tmp_path):
     x, _ = skewed(500)
     state = torch.get_rng_state()

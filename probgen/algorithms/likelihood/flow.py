@@ -43,6 +43,8 @@ class _Flow:
         # With a random trace, one probe is held fixed to compare the solutions free of its noise.
         witness = self._signs(x)
         _, _, before = self._solve(x, context, witness, CALLS[0], fresh=0)
+        moves = self.moves[CALLS[0]]
+        self._check_gradient(torch.randn_like(x), moves[len(moves) // 2], context)
         value, variance, change = (torch.empty_like(before) for _ in range(3))
         rows = torch.arange(len(x), device=x.device)
         for calls in CALLS[1:]:
@@ -87,7 +89,6 @@ class _Flow:
         with torch.enable_grad():
             x = x.detach().requires_grad_()
             output, _ = self.chain.outputs(x, move.t, context, move.at)
-            self._check_gradient(x, output, move, context)
             velocity = move.of_state * x + move.of_output * output
 
         def along(probe: Tensor) -> Tensor:
@@ -104,13 +105,14 @@ class _Flow:
     def _signs(self, x: Tensor) -> Tensor:
         return torch.empty_like(x).bernoulli_().mul_(2).sub_(1).mul_(self.free)
 
-    def _check_gradient(
-        self, x: Tensor, output: Tensor, move: solvers.Move, context: Tensor | None
-    ) -> None:
+    def _check_gradient(self, x: Tensor, move: solvers.Move, context: Tensor | None) -> None:
         """Refuse a network that depends on x in a way that autograd cannot see."""
-        if output.requires_grad:
-            return
-        if not torch.equal(output, self.chain.outputs(x + 1, move.t, context, move.at)[0]):
+        with torch.enable_grad():
+            x = x.detach().requires_grad_()
+            output, _ = self.chain.outputs(x, move.t, context, move.at)
+            (gradient,) = torch.autograd.grad((output + 0 * x).square().sum(), x)
+        moved, _ = self.chain.outputs(x + 1, move.t, context, move.at)
+        if output.any() and not gradient.any() and not torch.equal(output, moved):
             raise ValueError(
                 "The flow's density needs the network's gradient in x_t, but its output has none. "
                 'Take no_grad and detach out of the network, or pass method="bound".'

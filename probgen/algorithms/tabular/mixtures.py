@@ -17,6 +17,8 @@ WIDENINGS = {2: (1e-3, 1.0), 9: (1e-5, 1e-3), 400: (1e-7, 1e-7)}
 MOST_PRODUCTS = 24_000_000
 MOST_CELLS = 1024
 LEAST_VARIANCE = 1e-12
+# A part of fewer rows is dropped: its mean would put someone's row into the model's file.
+LEAST_ROWS = 4.5
 
 
 class Parts(NamedTuple):
@@ -129,7 +131,9 @@ class Fitter:
             return self.gaussian()
         # Clusters may show in either metric, so fits differ in which they start from.
         start = clusters(self.white if seed % 2 else self.x, parts, seed)
-        return improve(self.white, start, 30)[0].mapped(self.colouring, self.centre)
+        found, _ = improve(self.white, start, 30)
+        kept = found.weights * len(self.x) >= LEAST_ROWS
+        return Parts(*(v[kept] for v in found)).mapped(self.colouring, self.centre)
 
 
 def stacked(x: Tensor) -> Parts:

@@ -1,4 +1,4 @@
-"""`fit`: reading its options, and driving a run to its end."""
+"""`fit`: checking its options, and driving a run to its end."""
 
 import math
 import time
@@ -8,7 +8,6 @@ from numbers import Real
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 
 from probgen.algorithms.devices import choose_device, moved
@@ -17,27 +16,27 @@ from probgen.algorithms.tabular import start
 from probgen.algorithms.training.checkpoint import Checkpoint
 from probgen.algorithms.training.history import History
 from probgen.algorithms.training.objectives import (
-    Objective,
-    PyroObjective,
-    WeightedObjective,
     check_objective,
 )
 from probgen.algorithms.training.optimizer import default_rate
+from probgen.algorithms.training.preparing import (
+    choose_batch_size,
+    choose_objective,
+    hold_out,
+    learn_from_data,
+    loss_offsets,
+)
 from probgen.algorithms.training.run import Run
 from probgen.algorithms.training.sources import (
     MOST_HELD_OUT,
     Rows,
-    Source,
     Transform,
     open_source,
     to_internal,
 )
-from probgen.algorithms.training.steps import StepObjective
 from probgen.chains.chain import Chain
-from probgen.chains.diffusion import DiffusionChain
 from probgen.checks import positive, whole
 from probgen.seeding import check_seed, seeded
-from probgen.space.arrays import as_tensor, column_names
 
 IWAE_SAMPLES = 8
 
@@ -98,14 +97,14 @@ def fit(
     if samples is None:
         samples = IWAE_SAMPLES if objective == "iwae" else 1 + start.wants_start(model)
     samples = whole("samples", samples)
-    batch_size = _batch_size(model, data, batch_size)
+    batch_size = choose_batch_size(model, data, batch_size)
     trained = [p for p in model.parameters() if p.requires_grad]
     lr = default_rate(trained) if lr is None else positive("lr", lr)
     seed = None if seed is None else check_seed(seed)
     target = choose_device(model, device)
 
     source = open_source(model, data, context, transform, "data")
-    train, held = _hold_out(source, validation, steps is not None or max_seconds is not None)
+    train, held = hold_out(source, validation, steps is not None or max_seconds is not None)
     saver = None
     if checkpoint is not None:
         share = float(validation) if isinstance(validation, Real) else None
@@ -125,10 +124,10 @@ def fit(
             model.space.columns = model.space.columns or source.columns
             model.contexts.columns = model.contexts.columns or source.context_columns
         elif learn_units and model.untrained:
-            _learn_from_data(model, source, train, held_out[0])
+            learn_from_data(model, source, train, held_out[0])
         with moved(model, target, stay=device is not None), model.mode(training=True):
-            goal = _objective(model, objective, samples, loss, bfloat16)
-            offsets = _offsets(goal, train, held_out)
+            goal = choose_objective(model, objective, samples, loss, bfloat16)
+            offsets = loss_offsets(goal, train, held_out)
             run = Run(goal, to_internal(model, held_out), offsets, batch_size, lr, seed)
             with run.optimizer.attached(), goal.threads(batch_size):
                 if saver is not None:
@@ -171,87 +170,6 @@ def _drive(
                 saver.save(run)
     if saver is not None:
         saver.save(run)
-
-
-def _batch_size(model: Chain, data: Any, given: int | None) -> int:
-    if isinstance(data, DataLoader):
-        if given is not None:
-            raise ValueError("A DataLoader has its own batch size. Leave batch_size= out.")
-        given = data.batch_size
-    if given is not None:
-        return whole("batch_size", given)
-    if len(model.shape) == 3:
-        return 64
-    # A diffusion's gradient, from one step per row, is far noisier than a VAE's.
-    return 256 if isinstance(model, DiffusionChain) and not model.tabular else 128
-
-
-def _hold_out(source: Source, validation: Any, limited: bool) -> tuple[Source, Source]:
-    """Return the rows to train on and those to validate on, which may be the same."""
-    if validation is not None and not isinstance(validation, Real):
-        pair = isinstance(validation, tuple) and len(validation) == 2
-        x, context = validation if pair else (validation, None)
-        if source.chain.contexts.width and context is None and not isinstance(x, DataLoader):
-            raise ValueError("This model is conditional, so pass validation=(x, context).")
-        # The model may not know its columns yet, so take the data's.
-        if source.columns and not source.chain.space.columns and column_names(x):
-            x = as_tensor(x, "validation", source.columns)
-        if source.context_columns and not source.chain.contexts.columns and column_names(context):
-            context = as_tensor(context, "context", source.context_columns)
-        return source, open_source(source.chain, x, context, source.transform, "validation")
-    share = None if validation is None else float(validation)
-    if share is not None and not 0 <= share < 1:
-        raise ValueError(
-            f"validation must be rows, or a share from 0 to below 1, got {validation}."
-        )
-    train, held = source.split(share)
-    if held is None and share != 0 and not limited:
-        raise ValueError(
-            "fit cannot hold out rows to tell when to stop: there are fewer than 10, or the "
-            "DataLoader has a sampler of its own. Pass validation=, or set steps=."
-        )
-    return train, held or train
-
-
-def _objective(model: Chain, name: str, samples: int, loss: Any, bfloat16: bool) -> Objective:
-    if loss is not None:
-        return PyroObjective(model, loss)
-    if isinstance(model, DiffusionChain):
-        return StepObjective(model, name, samples)
-    return (WeightedObjective if name == "iwae" else Objective)(model, name, samples, bfloat16)
-
-
-def _offsets(goal: Objective, train: Source, held_out: Rows) -> tuple[float, float]:
-    """Return minus the mean log Jacobian of the training rows, and of the held-out ones."""
-    if not goal.in_nats:
-        return 0.0, 0.0
-    units = goal.chain.space.units
-
-    def offset(x: torch.Tensor) -> float:
-        return -float(
-            torch.as_tensor(
-                units.log_jacobian_at(x.to(units.shift.device)), dtype=torch.float64
-            ).mean()
-        )
-
-    if not goal.internal:  # Pyro's loss is in the data's units already.
-        return 0.0, offset(held_out[0])
-    rows = train.gather(start.MOST_ROWS)[0] if len(units.knots) else held_out[0][:1]
-    return offset(rows), offset(held_out[0])
-
-
-def _learn_from_data(model: Chain, source: Source, train: Source, held_out: torch.Tensor) -> None:
-    """Set whatever units are not yet set, and give a table's DDPM its mixture."""
-    unset = not model.space.units.is_set
-    if unset:
-        model.space.learn((x for x, _ in source.once()), source.columns)
-    if start.wants_start(model):
-        rows = train.gather(start.MOST_ROWS)[0]
-        if unset:
-            start.shape_units(model, rows, held_out)
-        start.fit_base(model, rows)
-    if model.contexts.units is not None and not model.contexts.units.is_set:
-        model.contexts.learn((c for _, c in source.once()), source.context_columns)
 
 
 def _report(history: History) -> None:
