@@ -53,6 +53,7 @@ CLAIMS = {
     "D50": "DDIM noises the estimated data again with the estimated noise",
     "D51": "The flow along the velocity carries noise to the data",
     "D52": "Its log density is the noise's plus the integrated divergence",
+    "D53": "Guidance raises the context's likelihood to a power",
     "V1": "The evidence is the joint with z integrated out",
     "V2": "The evidence is the joint over the posterior, at any z",
     "V3": "The evidence is a mean weight, if the guide covers the posterior",

@@ -31,7 +31,7 @@ from derivations.compare import apart, close, constant_noise, floats, mean_is, t
 from derivations.oracles import best_shift, data_mean, mp, rounded_gaussian
 from probgen import DDPM, Schedule
 from probgen.algorithms.likelihood import step_plans
-from probgen.algorithms.training.steps import StepObjective
+from probgen.algorithms.training.steps import STRATA, StepObjective
 from probgen.seeding import seeded
 from probgen.testing import GaussianMixture
 from probgen.testing.strategies import betas, quiet_schedule, reals, scales, schedules, tensors
@@ -453,6 +453,18 @@ def test_a_learned_variance_lies_between_the_bridges_and_beta(case, v, data):
         model.noise_error(step) + T / 1000 * model.excess(step),
         model.noise_error(step),
     )
+    goal = StepObjective(model, "hybrid", 1)
+    with constant_noise(0.5):  # T copies of a row take each step once.
+        rows, given = (
+            case.x[:1].expand(T, -1),
+            None if context is None else context[:1].expand(T, -1),
+        )
+        each = model.try_step(rows, torch.arange(1, T + 1), torch.randn_like(rows), given)
+        close(
+            goal.validation_cost(rows, given).sum(),
+            model.hybrid_cost(each).sum(),
+            model.noise_error(each).sum(),
+        )
     with constant_noise(0, 1):  # The sampler's last step has the same scale.
         path = model.sample(2, case.context, trajectory=True)[:, :, 0]
     noises = np.resize([0, 1], (2, case.x.shape[1]))[:, 0]
@@ -463,3 +475,22 @@ def test_a_learned_variance_lies_between_the_bridges_and_beta(case, v, data):
         [law.at(e).item() for law, e in laws],
         size + 100 * path[1:].abs().flatten(),
     )
+
+
+@claim("D25")
+@given(diffusions(steps=ordinary_betas(2)), tensors((STRATA,), scales()))
+@example(toy(3.0, betas=(0.3, 0.5, 0.7)), torch.logspace(1, -1, STRATA).double())
+def test_any_shares_of_the_strata_give_the_same_bound(case, shares):
+    case.x, n, oracle = case.x[:1], 1 << 14, case.oracle
+    goal, x = StepObjective(case.model, "elbo", 2), case.x.expand(n, -1)
+    goal.shares.copy_(shares / shares.sum())
+    context = None if case.context is None else tensor([case.context]).expand(n, 1)
+    with torch.no_grad(), constant_noise(1):  # Its twin is -1.
+        costs = goal.training_cost(x, context)
+        validation = goal.validation_cost(x, context)
+    with torch.no_grad(), constant_noise(-1):
+        validation = (validation + goal.validation_cost(x, context)) / 2
+    # An even grid of n / 2 is off by at most one point at each jump in the cost.
+    for found in (costs.view(-1, 2).mean(1), validation):
+        allowed = (found - found.roll(1)).abs().sum() / len(found) + 1e-9 * found.abs().max()
+        assert abs(found.mean() + float(case.per_row(oracle.elbo)[0])) <= allowed

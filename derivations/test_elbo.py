@@ -206,3 +206,14 @@ def test_two_draws_give_a_bound_between_the_elbo_and_the_evidence(x, variance, b
     with constant_noise(0.3, -1.2):
         cost = model.weighted_cost(case.x, None, 2)
     close(-cost, log_mean_weight(*(0.5 + q.std() * np.array([0.3, -1.2])), beta=beta), 10)
+
+
+@claim("V30")
+@given(factor_models(), st.data())
+def test_a_weight_sums_over_the_latents_coordinates(case, data):
+    z = data.draw(tensors((2, 1, case.exact.latent_dim)))
+    _, prior, guide, likelihood = case.build().densities(case.x, None, z)
+    case.close(guide[:, 0], [case.q.logpdf(v) for v in z])
+    case.close(
+        (prior + likelihood)[:, 0], [case.oracle.joint.logpdf(torch.cat([v, case.x], 1)) for v in z]
+    )

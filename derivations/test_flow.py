@@ -14,6 +14,8 @@ from derivations.cases import claim, diffusions, exact_draws, ordinary_betas, to
 from derivations.compare import close, constant_noise, floats, mean_is, tensor
 from derivations.oracles import mp
 from probgen import DDPM, Schedule
+from probgen.algorithms.training.steps import StepObjective
+from probgen.seeding import seeded
 from probgen.testing import GaussianMixture
 from probgen.testing.strategies import gaussian_mixtures, reals, scales, tensors
 
@@ -100,3 +102,59 @@ def test_random_probes_are_unbiased_for_the_divergence():
     error = estimate.value - stats.multivariate_normal([0, 1, 2], covariance).logpdf(x[0])
     mean_is(error, 0)
     mean_is(error**2 - estimate.stderr**2, 0)
+
+
+@claim("D52")
+@given(reals(1), st.sampled_from([Schedule.cosine(), Schedule.linear(200)]), st.booleans())
+@example(1.0, Schedule.linear(200), True)
+def test_a_constant_divergence_is_integrated_over_the_whole_flow(rate, schedule, whole):
+    options = {"network": lambda x, t: rate * x, "prediction": "velocity", "whole_steps": whole}
+    estimate = DDPM(1, schedule, **options).double().log_likelihood(tensor([[0], [1]]))
+    # Below the first step the velocity fades in proportion to the angle, so half of that counts.
+    length = math.pi / 2 - math.asin(math.sqrt(schedule.betas[0])) / 2
+    exact = stats.norm.logpdf([0, 1], scale=math.exp(-rate * length))
+    close(estimate.value[0], exact[0], 100)
+    assert abs(estimate.value[1] - exact[1]) <= estimate.stderr[1]
+
+
+@claim("D51")
+@given(st.integers(1, 30), st.booleans())
+@example(2, False)
+@example(1, False)
+def test_a_constant_velocity_is_exact_at_any_number_of_calls(calls, mean):
+    model = DDPM(1, SCHEDULE, network=lambda x, t: 0 * x + 1, prediction="velocity").double()
+    with constant_noise(0):
+        path = model.sample(1, steps=calls, mean=mean, trajectory=True)[:, 0, 0]
+    first = math.asin(math.sqrt(SCHEDULE.betas[0]))
+    assert len(path) == calls + 1
+    if calls == 1:  # A single call can only estimate x_0.
+        close(path[-1], -math.sqrt(1 - np.prod(1 - floats(SCHEDULE.betas))))
+    else:
+        close(path[-2], first - math.pi / 2, 100)
+
+
+@claim("D53")
+@given(reals(2), st.sampled_from([0, 1, 2]) | scales())
+@example(1.0, 0)
+@example(1.0, 2)
+def test_guidance_tilts_the_law_by_the_contexts_likelihood(mean, power):
+    given, alone = (GaussianMixture([1], [[m]], [[[1]]]).denoiser(SCHEDULE) for m in (mean, 0))
+
+    def network(x_t, t, label):
+        return torch.where(label > 0, given(x_t, t), alone(x_t, t))
+
+    model = DDPM(1, SCHEDULE, network=network, classes=1, guidable=True).double()
+    with seeded(0):  # One batch of training, which withholds some labels.
+        StepObjective(model, "noise", 1).training_cost(*torch.ones(2, 4, 1).double())
+
+    def tilted(x):
+        return np.exp((1 - power) * stats.norm.logpdf(x) + power * stats.norm.logpdf(x, mean))
+
+    grid = {"centres": 0, "scales": 3}
+    expected = oracles.integrate(lambda x: x * tilted(x), **grid) / oracles.integrate(
+        tilted, **grid
+    )
+    # The solver's error, at 24 calls on a velocity that is a sine of the angle.
+    assert (
+        abs(exact_draws(model, 0, guidance=power).mean() - expected) <= 2e-4 * abs(expected) + 1e-9
+    )
