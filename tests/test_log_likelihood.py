@@ -126,6 +126,31 @@ def test_the_flow_of_an_exact_denoiser_has_the_mixtures_density(dim, schedule, o
         assert_mean(scores**2, 1)
 
 
+@pytest.mark.parametrize("scale", [0.001, 0.003, 0.01])
+def test_the_error_owns_up_to_detail_finer_than_the_first_step(scale):
+    narrow = GaussianMixture([1], [[0]], [[[scale**2]]])
+    x = narrow.sample(200)
+    estimate = narrow.ddpm().log_likelihood(x)
+    assert (
+        (estimate.value - narrow.log_prob(x)).abs() <= 2 * estimate.stderr
+    ).double().mean() >= 0.9
+
+
+def test_refinement_follows_a_hierarchys_curved_prior():
+    class Curved(torch.nn.Module):
+        def forward(self, z):
+            return z**2, torch.full_like(z, -6.0)
+
+    def encoder(x):  # It is right about the lower level, and too narrow for the top.
+        logvar = torch.cat([torch.full((len(x), 10), v) for v in (20.0, -1.0)], 1)
+        return 0 * logvar, logvar
+
+    networks = {"encoder": encoder, "priors": [Curved()], "decoder": lambda z: 0 * z[:, :1]}
+    x = torch.randn(50, 1)
+    estimate = HierarchicalVAE(1, (10, 10), scale=1.0, **networks).log_likelihood(x)
+    assert_calibrated(estimate, torch.tensor(stats.norm.logpdf(x[:, 0])))
+
+
 def test_the_flow_works_where_gradients_are_off_and_refuses_a_network_that_hides_them():
     mixture, x = random_mixture(2, parts=2), torch.ones(2, 2)
     with torch.inference_mode():

@@ -54,6 +54,17 @@ def test_every_sampler_gives_whole_numbers_for_discretized_data(sampler, varianc
     assert set(drawn.unique().tolist()) <= {0, 1, 2, 3, 4}
 
 
+def test_a_noise_predictor_that_is_poor_in_the_tails_cannot_run_away():
+    schedule, x = Schedule.cosine(), torch.randn(1000, 2)
+
+    def network(x_t, t):  # Exact for these rows, until it saturates.
+        return (1 - schedule.alpha_bar(t)).sqrt().to(x_t)[:, None] * x_t.clamp(-2.5, 2.5)
+
+    drawn = DDPM.from_data(x, network=network).sample(5000)
+    assert drawn.abs().max() < 4 * x.abs().max()
+    assert DDPM(2, network=network).sample(5000).abs().max() > 40 * x.abs().max()
+
+
 @pytest.mark.parametrize("guidance", [0, 1, 3])
 def test_guidance_extrapolates_from_the_unconditional_model(guidance):
     schedule = Schedule.cosine()

@@ -50,6 +50,7 @@ def test_named_schedules_pass(name):
             r"between 0 and 1(.|\n)*timesteps = 1$",
         ),
         (lambda T: probgen.Schedule.cosine(min(T, 300)), r"has 300(.|\n)*timesteps = 301$"),
+        (np.cumprod(1 - np.linspace(1e-4, 0.02, 1000)), "alpha-bars"),
         ([1e-100, 0.99999], r"float32 loses step 1"),
     ],
 )
@@ -68,6 +69,8 @@ def test_a_faulty_schedule_is_shrunk(make, message):
         lambda out: dist.LogNormal(out, 2),
         lambda out: dist.Gamma(out.new_tensor(0.5), out.exp()),
         lambda out: dist.Beta(1 + out.exp(), 2),
+        lambda out: dist.Gamma(out.exp(), 1.0),
+        lambda out: dist.Beta(2.0, out.exp()),
         lambda out: dist.Bernoulli(logits=4 * out),
         lambda out: dist.Poisson(out.exp()),
         lambda out: dist.Binomial(10, logits=out),

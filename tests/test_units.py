@@ -156,6 +156,7 @@ def test_a_series_is_one_row_matched_by_name():
     row, turned = frame.iloc[0], frame.iloc[0][::-1]
     expected = model.elbo(frame[:1], frame[:1], seed=0).value
     assert torch.equal(model.elbo(turned, turned, seed=0).value, expected)
+    assert len(small("VAE", frame, frame[["b", "a"]]).sample(2, row)) == 2
     with pytest.raises(ValueError, match="lacks the columns"):
         model.sample(2, row.rename({"a": "c"}))
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from probgen.algorithms.chunks import chunk_rows, pieces, take
-from probgen.algorithms.walking import Walk
+from probgen.algorithms.walking import Walk, estimate
 from probgen.chains.chain import Chain
 from probgen.chains.diffusion import DiffusionChain
 from probgen.chains.observation import Observation
@@ -76,10 +76,7 @@ def diffusion(
             if trajectory:
                 states.append(chain.space.to_data(x, draws=False))
             output, share = _guided(chain, x, move, context, guidance)
-            output = chain.clipped(output, x, move.at)
-            if (move.of_state, move.of_output) != (0, 1):
-                output = torch.add(move.of_state * x, output, alpha=move.of_output)
-            walk.advance(move, output)
+            walk.advance(move, estimate(chain, move, x, chain.clipped(output, x, move.at)))
             widening = 1 if share is None else (share * move.widen / 2).exp()
             if move.scale and move is not moves[-1]:
                 noise = torch.randn_like(x)

@@ -5,7 +5,9 @@ from collections import deque
 import torch
 from torch import Tensor
 
+from probgen.chains.diffusion import DiffusionChain
 from probgen.maths.solvers import ORDER, Move
+from probgen.maths.tensors import per_row
 
 
 class Walk:
@@ -22,3 +24,21 @@ class Walk:
         for gain, earlier in zip(move.gains, self.estimates, strict=False):
             x = torch.add(x, earlier, alpha=gain)
         self.x = x
+
+
+def estimate(chain: DiffusionChain, move: Move, x: Tensor, output: Tensor) -> Tensor:
+    """Return what a move makes of the network's output: the output itself, or a velocity."""
+    if (move.of_state, move.of_output) == (0, 1):
+        return output
+    velocity, units = torch.add(move.of_state * x, output, alpha=move.of_output), chain.space.units
+    if chain.prediction != "noise" or not units.is_set or move.at.signal > move.at.noise:
+        return velocity
+
+    # Near pure noise, a predicted noise's error is divided by the signal, and with no fresh noise
+    # to pull it back, a state can run away. But for standardised data the true velocity is about
+    # signal * (covariance - I) x there, and a correlation matrix has no eigenvalue above D.
+    def size(v: Tensor) -> Tensor:
+        return (1e-12 + chain.sum_cells(v.square())).sqrt()
+
+    most = units.dim * move.at.signal / move.at.noise**4 * (1 + size(x))
+    return velocity * per_row((most / size(velocity)).clamp(max=1), x, len(chain.shape))

@@ -34,7 +34,7 @@ class Terms(NamedTuple):
 
 
 class Densities(NamedTuple):
-    """Latents z, all levels side by side with z_1 first, and their log densities."""
+    """Latents, all levels side by side with z_1 first, and their log densities."""
 
     z: Tensor
     prior: Tensor
@@ -116,10 +116,20 @@ class LearnedChain(Chain):
         return (kl if self.beta == 1 else self.beta * kl) - reconstruction
 
     def densities(
-        self, x: Tensor, context: Tensor | None, z: Tensor | int, *, from_prior: bool = False
+        self,
+        x: Tensor,
+        context: Tensor | None,
+        z: Tensor | int,
+        *,
+        from_prior: bool = False,
+        as_noise: bool = False,
     ) -> Densities:
-        """Score latents of shape (draws, N, size), or that many fresh draws for each row."""
-        evidence, levels = self.q_evidence(x, context), list[Tensor]()
+        """Score latents of shape (draws, N, size), or that many fresh draws for each row.
+
+        With `as_noise`, latents and their densities are those of the standard normal noise from
+        which the guide makes them.
+        """
+        evidence, levels, noises = self.q_evidence(x, context), list[Tensor](), list[Tensor]()
         given = z.split(self.latent_dims, -1) if isinstance(z, Tensor) else None
         shape = (len(z) if isinstance(z, Tensor) else z, len(x), -1)
         log_p = log_q = x.new_zeros(())
@@ -128,11 +138,19 @@ class LearnedChain(Chain):
             p = self._prior(level, levels[0], context) if levels else (torch.zeros_like(q[0]),) * 2
             q = gaussian.product(*p, *q) if levels else q
             law = tuple(v.expand(shape) for v in (p if from_prior else q))
-            levels.insert(0, _draw(law) if given is None else given[level - 1])
+            if given is None:
+                levels.insert(0, _draw(law))
+                noises.insert(0, (levels[0] - q[0]) * (-q[1] / 2).exp())
+            else:
+                noises.insert(0, given[level - 1])
+                levels.insert(0, q[0] + (q[1] / 2).exp() * noises[0] if as_noise else noises[0])
+            if as_noise:
+                jacobian = q[1].sum(-1) / 2
+                log_p, log_q = log_p + jacobian, log_q + jacobian
             log_p, log_q = log_p + _log_prob(p, levels[0]), log_q + _log_prob(q, levels[0])
         loc = self._decode(levels[0], context)
         likelihood = log_likelihood(self.space, x, loc, self.decoder_log_scale())
-        return Densities(torch.cat(levels, -1), log_p, log_q, likelihood)
+        return Densities(torch.cat(noises if as_noise else levels, -1), log_p, log_q, likelihood)
 
     def weighted_cost(self, x: Tensor, context: Tensor | None, draws: int) -> Tensor:
         """Return one draw per row of minus the importance-weighted bound (Burda et al., 2016)."""

@@ -103,6 +103,7 @@ def _array_values(data: Any, what: str) -> Tensor:
         )
     # torch takes neither reversed strides nor foreign byte order.
     array = np.asarray(array, dtype=array.dtype.newbyteorder("="), order="C")
+    array = array.copy() if min(array.strides, default=0) < 0 else array  # Of a dim of length 1.
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # Only read.
         return torch.from_numpy(array)

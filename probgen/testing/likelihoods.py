@@ -66,6 +66,11 @@ def _check_law(p: Distribution, log_prob: Callable[..., Tensor], draws: np.ndarr
     boolean = support is torch.distributions.constraints.boolean
     low = float(torch.as_tensor(getattr(support, "lower_bound", 0 if boolean else -math.inf)).data)
     high = float(torch.as_tensor(getattr(support, "upper_bound", 1 if boolean else math.inf)).data)
+    if not support.is_discrete:
+        ends = np.array([end for end in (low, high) if math.isfinite(end)])
+        nearest = ends + np.sign(draws[DRAWS // 2] - ends) * (np.spacing(abs(ends)) + 1e-300)
+        if (density(nearest) * abs(nearest - ends)).sum() > MASS_TOLERANCE / 1000:
+            return  # Some of the mass is closer to an end of the support than float64 can tell.
     measure = _sum if support.is_discrete else _integrate
     ends, masses, error = measure(density, low, high, draws)
 
@@ -73,7 +78,8 @@ def _check_law(p: Distribution, log_prob: Callable[..., Tensor], draws: np.ndarr
     require(
         abs(total - 1) <= MASS_TOLERANCE + error,
         f"The likelihood has total mass {total:.6g}, not 1, so it is no distribution and a bound "
-        "built on it bounds nothing. Look for a missing constant, Jacobian or tail.",
+        "built on it bounds nothing. Look for a missing constant, Jacobian or tail, or for "
+        "a support that is declared too wide.",
     )
     gaps = np.abs(masses.cumsum() - np.searchsorted(draws, ends, "right") / DRAWS)
     require(
@@ -135,5 +141,6 @@ def _check_gradient(log_probs: Tensor, inputs: list[Tensor]) -> None:
     gradients = torch.autograd.grad(log_probs.mean(), inputs, materialize_grads=True)
     require(
         all(g.isfinite().all() for g in gradients),
-        "The gradient of log_prob is NaN or infinite. Look for torch.where around a NaN branch.",
+        "The gradient of log_prob is NaN or infinite. Look for a parameter on the edge of its "
+        "range (a missing link function), or for torch.where around a NaN branch.",
     )

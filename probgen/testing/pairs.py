@@ -135,6 +135,11 @@ def _check_bound(elbos: Tensor, evidence: float, exact: bool) -> None:
 
 
 def _check_mean_field(plain: Tensor, mean_field: Tensor) -> None:
+    require(
+        mean_field.isfinite().all(),
+        "A KL from the guide to the prior is infinite, so the guide can draw what the model rules "
+        "out. Give it the prior's support.",
+    )
     gap, error = _summary(mean_field - plain)
     require(
         abs(gap) <= STANDARD_ERRORS * error + ROUNDING * (1 + plain.mean().abs()),

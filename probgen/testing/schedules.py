@@ -45,6 +45,11 @@ def check_schedule(
             f"The schedule stops short of noise: its final alpha-bar is {left:.3g}, above "
             f"{final_alpha_bar:g}, so samples would be biased. Make the betas larger.",
         )
+        require(
+            T < 4 or made.alpha_bar(T // 2) > 1e-12,
+            "Over half of the steps come after the signal is gone. Are these alpha-bars "
+            "rather than betas?",
+        )
         _check_float32(made)
 
     if not callable(schedule):

@@ -2,6 +2,7 @@
 of the volume that it gains on the way, which is the integral of the velocity's divergence.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from probgen.algorithms.chunks import chunk_rows, take
 from probgen.algorithms.likelihood.estimate import Estimate, per_row
-from probgen.algorithms.walking import Walk
+from probgen.algorithms.walking import Walk, estimate
 from probgen.chains.diffusion import DiffusionChain
 from probgen.checks import whole
 from probgen.maths import solvers
@@ -44,6 +45,10 @@ class _Flow:
         witness = self._signs(x)
         _, _, before = self._solve(x, context, witness, CALLS[0], fresh=0)
         moves = self.moves[CALLS[0]]
+        # Below step 1 the velocity is extrapolated. That is right to first order in the volume that
+        # it changes, which is not small for detail as fine as the first step's noise.
+        traces = self._differentiate(x, moves[0], context, witness, 0)[1]
+        unresolved = (math.asin(moves[0].at.noise) * traces[0].double()).square()
         self._check_gradient(torch.randn_like(x), moves[len(moves) // 2], context)
         value, variance, change = (torch.empty_like(before) for _ in range(3))
         rows = torch.arange(len(x), device=x.device)
@@ -56,7 +61,7 @@ class _Flow:
             rows = rows[~(change[rows] <= variance[rows].sqrt().clamp(min=TOLERANCE))]
             if len(rows) == 0:
                 break
-        error = change + LEAST_ERROR_PER_CELL * self.dim
+        error = change + unresolved + LEAST_ERROR_PER_CELL * self.dim
         return {"value": value, "stderr": (variance + error**2).sqrt()}
 
     def _solve(
@@ -89,7 +94,7 @@ class _Flow:
         with torch.enable_grad():
             x = x.detach().requires_grad_()
             output, _ = self.chain.outputs(x, move.t, context, move.at)
-            velocity = move.of_state * x + move.of_output * output
+            velocity = estimate(self.chain, move, x, output) + 0 * x  # It may not depend on x.
 
         def along(probe: Tensor) -> Tensor:
             (gradient,) = torch.autograd.grad(velocity, x, probe.expand_as(x), retain_graph=True)

@@ -1,8 +1,9 @@
 """A proposal fitted to each row's posterior: a mixture of correlated, heavy-tailed parts.
 
-The parts follow the natural gradient of the mixture's own bound (Lin, Khan and Schmidt, 2019),
-which for a Gaussian posterior is a damped Newton's method. A poor fit costs precision and
-never correctness: the weights use the density that was really drawn from.
+It works on the noise from which the guide makes the latents, where a hierarchy's curved priors are
+already straightened. The parts follow the natural gradient of the mixture's own bound (Lin, Khan
+and Schmidt, 2019), which for a Gaussian posterior is a damped Newton's method. A poor fit costs
+precision and never correctness: the weights use the density that was really drawn from.
 """
 
 import math
@@ -17,7 +18,7 @@ from probgen.chains.learned import Densities, LearnedChain
 # With few latents, several parts can find other modes and follow curves. With many, they cannot.
 FEW_LATENTS, PARTS = 8, 7
 CANDIDATES = 256
-ROUNDS, RATE = 16, 0.6
+ROUNDS, QUICK_ROUNDS, RATE = 20, 10, 0.6
 # The guide and the prior each get this share of the draws, so no weight can be very large.
 DEFENCE = 1 / 16
 
@@ -30,7 +31,8 @@ class Proposal:
         self.size, self.chunk = sum(chain.latent_dims), max(1, chunk_rows(chain) // len(x))
         self.means, self.roots = self._start()
         for turn in range(ROUNDS):
-            self._improve(RATE if turn < ROUNDS - 4 else RATE / 2)  # Slower, to average out noise.
+            # The later rounds average, since curvature is noisy where there are many latents.
+            self._improve(RATE if turn < QUICK_ROUNDS else 1 / (turn - QUICK_ROUNDS + 3))
 
     def log_weights(self, samples: int) -> Tensor:
         """Return log p(x, z) - log proposal(z) for about this many draws, shape (draws, N)."""
@@ -62,12 +64,12 @@ class Proposal:
         sizes = [some.stop - some.start for some in pieces(n, self.chunk)]
         batches = [self._draw(size, flag) for flag in (False, True) for size in sizes]
         z, prior, guide, likelihood = (torch.cat(v).double() for v in zip(*batches, strict=True))
-        own = z[:n]
         # Draws by their weights, without replacement: the largest log weights plus Gumbel noise.
         keys = (prior + likelihood - torch.logaddexp(prior, guide)).nan_to_num(-math.inf)
         best = (keys - torch.empty_like(keys).exponential_().log()).topk(parts - 1, dim=0).indices
-        means = torch.cat([own.mean(0)[None], z.take_along_dim(best[..., None], 0)])
-        scales = own.std(0).nan_to_num(1).clamp(1e-6, 1)
+        means = torch.cat([torch.zeros_like(z[:1]), z.take_along_dim(best[..., None], 0)])
+        self.prior_scales = z[n:].std(0).nan_to_num(1).clamp(1e-6, 1e6)
+        scales = self.prior_scales.clamp(max=1)
         return means.nan_to_num(0), scales.diag_embed().expand(parts, -1, -1, -1)
 
     def _improve(self, rate: float) -> None:
@@ -88,7 +90,9 @@ class Proposal:
         roots = self.roots @ change
         move = rate * (roots @ change.mT @ slopes.mean(0)[..., None])[..., 0]
         reach = math.sqrt(self.size)  # The prior's own radius.
-        self.means = self.means + move * (reach / move.norm(dim=-1, keepdim=True)).clamp(max=1)
+        self.means = self.means + move * (
+            reach / (move / self.prior_scales).norm(dim=-1, keepdim=True)
+        ).clamp(max=1)
         upper = torch.linalg.qr(roots.mT).R
         self.roots = upper.mT * upper.diagonal(dim1=-2, dim2=-1).sign()[..., None, :]
 
@@ -103,7 +107,7 @@ class Proposal:
             return torch.autograd.grad(gap.sum(), z)[0]
 
     def _draw(self, n: int, from_prior: bool) -> Densities:
-        return self.chain.densities(self.x, self.context, n, from_prior=from_prior)
+        return self.chain.densities(self.x, self.context, n, from_prior=from_prior, as_noise=True)
 
     def _score(self, z: Tensor) -> Densities:
-        return self.chain.densities(self.x, self.context, z.to(self.x.dtype))
+        return self.chain.densities(self.x, self.context, z.to(self.x.dtype), as_noise=True)

@@ -138,9 +138,9 @@ def _blocks(edges: np.ndarray, rank: np.ndarray) -> list[int]:
 
 
 def _with_tails(knots: np.ndarray, middle: float) -> Knots:
-    """Add end pieces that are never steep, since new rows may lie beyond the ones seen."""
+    """Add end pieces with the mean slope of each half, capped for rows beyond those seen."""
     centre = np.array([middle, np.interp(middle, *knots)])
     first, last = (
-        np.array([1, min(1, dy / dx) if dx else 1]) for dx, dy in (knots[:, [0, -1]].T - centre)
+        np.array([1, min(10, dy / dx) if dx else 1]) for dx, dy in (knots[:, [0, -1]].T - centre)
     )
     return torch.from_numpy(np.column_stack([knots[:, 0] - first, knots, knots[:, -1] + last]))
