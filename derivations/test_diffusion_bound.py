@@ -494,3 +494,12 @@ def test_any_shares_of_the_strata_give_the_same_bound(case, shares):
     for found in (costs.view(-1, 2).mean(1), validation):
         allowed = (found - found.roll(1)).abs().sum() / len(found) + 1e-9 * found.abs().max()
         assert abs(found.mean() + float(case.per_row(oracle.elbo)[0])) <= allowed
+
+
+@claim("D28")
+@given(diffusions(2), scales(1e-6, 1))
+def test_a_decoders_own_variance_changes_only_the_last_step(case, variance):
+    model = case.build(decoder_variance=variance)
+    found = [model.reverse(case.x, t, case.context).variance[0, 0] for t in (1, 2)]
+    close(found[0], variance)
+    close(found[1], case.oracle.p(1, 0).v)

@@ -26,6 +26,7 @@ from derivations.compare import DRAWS, PARTICLES, apart, close, floats, mean_is,
 from derivations.oracles import best_shift, data_mean, mp
 from probgen import DDPM
 from probgen.algorithms.training.steps import StepObjective
+from probgen.maths.mixture import Mixture
 from probgen.seeding import seeded
 from probgen.testing import GaussianMixture
 from probgen.testing.strategies import (
@@ -229,3 +230,15 @@ def test_each_rows_step_is_uniform():
         StepObjective(model, "noise", 1).training_cost(torch.zeros(2, 1), None)
     for steps in np.array(seen).T:
         assert stats.chisquare([(steps == t).sum() for t in (1, 2, 3)]).pvalue > 2e-9
+
+
+@claim("D47")
+@given(diffusions(steps=ordinary_betas(), prediction="noise"), reals(), scales(), st.data())
+def test_a_network_adds_to_its_base_mixtures_denoiser(case, mean, variance, data):
+    case.x, (t, _, _) = case.x[:, :1], case.draw_step(data)
+    best = oracles.best_diffusion(case.plain.betas, mean, variance)
+    case.model.base.set(Mixture.of(tensor([1]), tensor([[mean]]), tensor([[[variance]]])))
+    both = case.per_cell(
+        lambda x, t: sum(o.estimates(x, int(t))[1] for o in (best, case.oracle)), t[:, None]
+    )
+    close(case.model.predict_noise(case.x, t, case.context), both, 10 * (10 + case.x.abs()))

@@ -292,6 +292,7 @@ def test_the_continuous_bernoulli_draws_by_inverting_its_cdf(logit):
 @example(3, -10.0, 0.05)
 def test_the_discretized_likelihood_is_a_rounded_gaussian(levels, output, scale):
     p = fixed_decoder(tensor([output]), "discretized", levels=levels, scale=scale)
+    assert fixed_decoder(tensor([1]), "discretized", scale=1e-3).mean == 255  # The default.
     centre = (mp.mpf(output) + 1) * (levels - 1) / 2
     mass = rounded_gaussian(centre, scale, levels)
     log_mass = [mp.log(m) for m in mass]
