@@ -33,7 +33,7 @@ claims-long: setup
 
 mutate: setup
 	$(BIN)/python -m pip install --quiet --editable ".[mutation]"
-	$(BIN)/python -m derivations.mutate
+	$(BIN)/python derivations/mutate.py
 
 benchmark: setup
 	$(BIN)/python benchmarks/fit_speed.py

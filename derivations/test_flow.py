@@ -107,6 +107,7 @@ def test_random_probes_are_unbiased_for_the_divergence():
 @claim("D52")
 @given(reals(1), st.sampled_from([Schedule.cosine(), Schedule.linear(200)]), st.booleans())
 @example(1.0, Schedule.linear(200), True)
+@example(1e-200, Schedule.linear(200), False)
 def test_a_constant_divergence_is_integrated_over_the_whole_flow(rate, schedule, whole):
     options = {"network": lambda x, t: rate * x, "prediction": "velocity", "whole_steps": whole}
     estimate = DDPM(1, schedule, **options).double().log_likelihood(tensor([[0], [1]]))

@@ -115,9 +115,9 @@ class _Flow:
         with torch.enable_grad():
             x = x.detach().requires_grad_()
             output, _ = self.chain.outputs(x, move.t, context, move.at)
-            (gradient,) = torch.autograd.grad((output + 0 * x).square().sum(), x)
+            (gradient,) = torch.autograd.grad(output + 0 * x, x, torch.randn_like(x))
         moved, _ = self.chain.outputs(x + 1, move.t, context, move.at)
-        if output.any() and not gradient.any() and not torch.equal(output, moved):
+        if not gradient.any() and not torch.equal(output, moved):
             raise ValueError(
                 "The flow's density needs the network's gradient in x_t, but its output has none. "
                 'Take no_grad and detach out of the network, or pass method="bound".'
