@@ -217,3 +217,23 @@ def test_a_weight_sums_over_the_latents_coordinates(case, data):
     case.close(
         (prior + likelihood)[:, 0], [case.oracle.joint.logpdf(torch.cat([v, case.x], 1)) for v in z]
     )
+
+
+@claim("V30")
+@given(ladders(), st.data())
+def test_a_weight_is_the_same_in_terms_of_the_guides_noise(case, data):
+    case.x = case.x[:1, :1].clamp(-5, 5).expand(2, 2)
+    model, x, q = case.model, case.x[0, 0].item(), case.oracle.q(case.x[0, 0].item())
+    context = None if case.context is None else tensor([[case.context]] * 2)
+    noise = data.draw(tensors((case.plain.depth,), reals(3)))
+    z = q[::-1].at(noise.flip(0))[::-1]  # The guide draws from the top down.
+    given = noise.repeat_interleave(2).expand(3, 2, -1)
+    found = model.densities(case.x, context, given, as_noise=True)
+    assert torch.equal(found.z, given)
+    case.close(found.guide, 2 * stats.norm.logpdf(noise).sum())
+    weight = case.oracle.joint.logpdf([x, *z]) - q.logpdf(z)
+    case.close(found.prior + found.likelihood - found.guide, 2 * weight)
+    with balanced_noise():
+        drawn = model.densities(case.x, context, PARTICLES, from_prior=True, as_noise=True)
+    again = model.densities(case.x, context, drawn.z, as_noise=True)
+    case.close(again.prior + again.likelihood, drawn.prior + drawn.likelihood)

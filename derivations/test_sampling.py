@@ -172,7 +172,8 @@ def test_a_mixture_draws_a_part_and_then_a_gaussian(single, mixture):
     law = oracles.Gaussian(oracles.exact(single.means[0]), oracles.exact(single.covariances[0]))
     same_moments(exact_draws(single), law, 20)
     mean_is(mixture.sample(DRAWS // 10, seed=0), mixture.weights @ mixture.means)
-    moments_are(single.sample(DRAWS // 10, seed=0), law.mean, law.cov.diagonal())
+    with constant_noise(2):  # Two standard deviations along every axis.
+        close(law.logpdf(single.sample(1)), law.logpdf(law.mean) - 2 * single.dim, 1e4)
 
 
 @claim("V13")

@@ -135,7 +135,8 @@ def test_a_transform_binarises_each_batch_anew():
 )
 def test_several_samples_and_pyro_losses_train(family, options):
     x = correlated(500)
-    model = small(family, x)
+    # Whitening would leave a DDPM nothing to learn from Gaussian rows.
+    model = small(family, x, **{"tabular": False} if family == "DDPM" else {})
     before = model.elbo(x)
     fit(model, x, steps=100, **options)
     after = model.elbo(x)

@@ -62,7 +62,7 @@ def test_bad_rows_are_refused_on_every_road(family, x, message):
         (lambda: DDPM.from_data(torch.ones(5, 2)), "Every column"),
         (lambda: DDPM.from_data(with_value(math.nan)), "NaN"),
         (lambda: DDPM((3,)).sample(0), "number of samples"),
-        (lambda: DDPM((3,)).sample(1, steps=1001), "from 1 to 1000"),
+        (lambda: DDPM((3,)).sample(1, sampler="ddim", steps=1001), "from 1 to 1000"),
         (lambda: DDPM((3,), network=lambda x, t: x[:, :1]).elbo(X), "network must return"),
         (lambda: DDPM((3,), network=lambda x, t: x / 0).elbo(X), "overflows or is undefined"),
         (lambda: DDPM((3,), network=lambda x, t: x / 0).sample(2), "NaN or infinite"),
