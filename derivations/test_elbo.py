@@ -222,12 +222,12 @@ def test_a_weight_sums_over_the_latents_coordinates(case, data):
 @claim("V30")
 @given(ladders(), st.data())
 def test_a_weight_is_the_same_in_terms_of_the_guides_noise(case, data):
-    case.x = case.x[:1, :1].clamp(-5, 5).expand(2, 2)
+    case.x = case.x[:1, :1].clamp(-5, 5).expand(3, 2)
     model, x, q = case.model, case.x[0, 0].item(), case.oracle.q(case.x[0, 0].item())
-    context = None if case.context is None else tensor([[case.context]] * 2)
+    context = None if case.context is None else tensor([[case.context]] * 3)
     noise = data.draw(tensors((case.plain.depth,), reals(3)))
     z = q[::-1].at(noise.flip(0))[::-1]  # The guide draws from the top down.
-    given = noise.repeat_interleave(2).expand(3, 2, -1)
+    given = noise.repeat_interleave(2).expand(4, 3, -1)
     found = model.densities(case.x, context, given, as_noise=True)
     assert torch.equal(found.z, given)
     case.close(found.guide, 2 * stats.norm.logpdf(noise).sum())
