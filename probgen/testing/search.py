@@ -24,6 +24,8 @@ def search(check: Callable[[Any], None], name: str, cases: Any, examples: int, s
 
     @hypothesis.seed(check_seed(seed))
     @hypothesis.settings(
+        # Not the profile in force: the user's, or the one that Hypothesis loads under CI.
+        hypothesis.settings.get_profile("default"),
         max_examples=whole("examples", examples),
         deadline=None,
         database=None,
