@@ -1,7 +1,8 @@
 """Drawing rows: down the levels of any chain, or by a diffusion's quicker samplers."""
 
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,29 +11,43 @@ from probgen.algorithms.chunks import chunk_rows, pieces, take
 from probgen.algorithms.walking import Walk, estimate
 from probgen.chains.chain import Chain
 from probgen.chains.diffusion import DiffusionChain
+from probgen.chains.learned import LearnedChain
 from probgen.chains.observation import Observation
 from probgen.checks import one_of, positive, whole
 from probgen.maths import solvers
 from probgen.maths.schedule import MAX_TIMESTEPS
 from probgen.maths.solvers import Move
 from probgen.seeding import seeded
+from probgen.space.rows import RowSpace
 
 # A diffusion's samplers, with how often each calls the network by default. None is T times.
 SAMPLERS = {"ancestral": None, "ddim": 50, "ode": 24}
 
-# Given a number of rows and their encoded contexts, returns them in the data's units.
-Sampler = Callable[[int, Tensor | None], Tensor]
+# Returns the next standard normal numbers for every row, shape (*batch, *the shape asked for).
+Noise = Callable[[tuple[int, ...]], Tensor]
+# A row ends on a draw of the decoder, on its mean, or on a draw that is continuous in the noise.
+Ending = Literal["draw", "mean", "smooth"]
+
+
+class Sampler(NamedTuple):
+    """A map from noise and encoded contexts to rows in the data's units."""
+
+    run: Callable[[Noise, Tensor | None], Tensor]
+    size: int  # How many numbers it takes from the noise for each row.
 
 
 def sample(chain: Chain, n: int, context: Any, seed: int | None, sampler: Sampler) -> Tensor:
     """Draw n rows with a sampler, a chunk at a time."""
     n = whole("The number of samples", n)
     context = chain.contexts.read_rows(context, n)
+
+    def draw(rows: slice) -> Tensor:
+        encoded = chain.contexts.encode(take(context, rows), chain.like)
+        n = rows.stop - rows.start
+        return sampler.run(lambda shape: chain.like.new_empty(n, *shape).normal_(), encoded)
+
     with seeded(seed, chain.like.device), chain.mode(training=False):
-        chunks = [
-            sampler(rows.stop - rows.start, chain.contexts.encode(take(context, rows), chain.like))
-            for rows in pieces(n, chunk_rows(chain))
-        ]
+        chunks = [draw(rows) for rows in pieces(n, chunk_rows(chain))]
     x = torch.cat(chunks, -len(chain.shape) - 1)
     if not x.isfinite().all():
         raise ValueError(
@@ -42,35 +57,46 @@ def sample(chain: Chain, n: int, context: Any, seed: int | None, sampler: Sample
     return x
 
 
-def ancestral(chain: Chain, *, mean: bool) -> Sampler:
-    """Return the sampler that visits every level of any chain."""
+def default(chain: Chain, ending: Ending) -> Sampler:
+    """Return the sampler of the distribution that the model stands for."""
+    if isinstance(chain, DiffusionChain):
+        return diffusion(chain, None, None, ending)
+    assert isinstance(chain, LearnedChain)
+    return _levels(chain, ending)
 
-    def draw(n: int, context: Tensor | None) -> Tensor:
-        z = chain.p_top().sample(torch.Size([n]))
+
+def _levels(chain: LearnedChain, ending: Ending) -> Sampler:
+    def run(noise: Noise, context: Tensor | None) -> Tensor:
+        z = noise(chain.latent_dims[-1:])
         for level in range(chain.depth - 1, 0, -1):
-            z = chain.p_level(level, z, context).sample()
-        return _finish(chain.p_data(z, context), mean)
+            p = chain.p_level(level, z, context)
+            z = torch.addcmul(p.mean, p.stddev, noise(p.event_shape))
+        return _finish(chain.p_data(z, context), noise, ending)
 
-    return draw
+    return Sampler(run, sum(chain.latent_dims) + _decoder_noise(chain.space, ending))
 
 
 def diffusion(
     chain: DiffusionChain,
     name: str | None,
     steps: int | None,
-    guidance: float,
+    ending: Ending,
     *,
-    mean: bool,
-    trajectory: bool,
+    guidance: float = 1.0,
+    trajectory: bool = False,
 ) -> Sampler:
     """Return one of a diffusion's samplers, which may skip steps and keep its states."""
     name = one_of("sampler", name or ("ode" if chain.flows else "ancestral"), SAMPLERS)
     _check_guidance(chain, guidance)
     # The flow has no decoder. It needs the chain's for a mean, or to round to whole numbers.
-    moves = _moves(chain, name, steps, decodes=mean or bool(chain.space.likelihood.levels))
+    decodes = ending == "mean" or bool(chain.space.likelihood.levels)
+    key = (name, None if steps is None else whole("steps", steps), decodes)
+    if key not in chain.table.moves:
+        chain.table.moves[key] = _moves(chain, *key)
+    moves = chain.table.moves[key]
 
-    def draw(n: int, context: Tensor | None) -> Tensor:
-        walk, states = Walk(chain.p_top().sample(torch.Size([n]))), []
+    def run(noise: Noise, context: Tensor | None) -> Tensor:
+        walk, states = Walk(noise(chain.shape)), []
         for move in moves:
             x = walk.x
             if trajectory:
@@ -79,16 +105,18 @@ def diffusion(
             walk.advance(move, estimate(chain, move, x, chain.clipped(output, x, move.at)))
             widening = 1 if share is None else (share * move.widen / 2).exp()
             if move.scale and move is not moves[-1]:
-                noise = torch.randn_like(x)
-                walk.x.add_(noise if share is None else widening * noise, alpha=move.scale)
+                eps = noise(chain.shape)
+                walk.x = walk.x.add(eps if share is None else widening * eps, alpha=move.scale)
         if move.scale:
             log_scale = (widening * x.new_full((), move.scale)).log()
-            x_0 = _finish(Observation(chain.space, walk.x, log_scale), mean)
+            x_0 = _finish(Observation(chain.space, walk.x, log_scale), noise, ending)
         else:
             x_0 = chain.space.to_data(walk.x)
         return torch.stack([*states, x_0]) if trajectory else x_0
 
-    return draw
+    noisy = 1 + sum(move.scale > 0 for move in moves[:-1])
+    last = _decoder_noise(chain.space, ending) if moves[-1].scale else 0
+    return Sampler(run, noisy * math.prod(chain.shape) + last)
 
 
 def _moves(chain: DiffusionChain, name: str, steps: int | None, decodes: bool) -> list[Move]:
@@ -121,5 +149,11 @@ def _check_guidance(chain: DiffusionChain, guidance: float) -> None:
         )
 
 
-def _finish(decoder: Observation, mean: bool) -> Tensor:
-    return decoder.mean if mean else decoder.sample()
+def _decoder_noise(space: RowSpace, ending: Ending) -> int:
+    return math.prod(space.shape) if ending == "smooth" and space.likelihood.takes_noise else 0
+
+
+def _finish(decoder: Observation, noise: Noise, ending: Ending) -> Tensor:
+    if _decoder_noise(decoder.space, ending):
+        return decoder.smooth(noise(decoder.event_shape))
+    return decoder.sample() if ending == "draw" else decoder.mean

@@ -207,6 +207,19 @@ class Chain(nn.Module, ABC):
         """Ask the networks without changing them or dropping units. Gradients still flow."""
         return self.mode(training=False, gradients=torch.is_grad_enabled())
 
+    @contextmanager
+    def frozen(self) -> Iterator[None]:
+        """Like `query`, but no gradient reaches the weights, and Pyro does not see them."""
+        trained = [p for p in self.parameters() if p.requires_grad]
+        try:
+            for p in trained:
+                p.requires_grad = False
+            with self.query(), poutine.block():
+                yield
+        finally:
+            for p in trained:
+                p.requires_grad = True
+
     def mark_untrained(self) -> None:
         """Remember the weights as built, to tell later whether anything has trained them."""
         self._first_weights = self._checksum()

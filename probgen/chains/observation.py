@@ -39,6 +39,11 @@ class Observation(TorchDistribution):
         loc = self._loc.expand(self._extended_shape(sample_shape))
         return self.space.to_data(self.space.likelihood.sample(loc, self._log_scale))
 
+    def smooth(self, noise: Tensor) -> Tensor:
+        """Return the draw that standard normal noise makes, before any rounding."""
+        cells = self.space.likelihood.smooth(self._loc, self._log_scale, noise)
+        return self.space.to_data(cells, draws=False)
+
     def log_prob(self, value: Tensor) -> Tensor:
         x = self.space.units.to_internal(value, self._loc.dtype)
         internal = log_likelihood(self.space, x, self._loc, self._log_scale)

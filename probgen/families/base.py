@@ -3,9 +3,11 @@
 from abc import abstractmethod
 from typing import Any, Self
 
+import torch
 from torch import Tensor, nn
 
 from probgen.algorithms import files, sampling
+from probgen.algorithms.bayes import learned_prior
 from probgen.algorithms.likelihood import bound
 from probgen.algorithms.likelihood.estimate import Estimate
 from probgen.algorithms.tabular import start
@@ -100,8 +102,33 @@ class Family(Chain):
 
         With `mean=True` each row is the decoder's mean, and so no longer a draw of p(x).
         """
-        sampler = sampling.ancestral(self, mean=mean)
+        sampler = sampling.default(self, "mean" if mean else "draw")
         return self.space.write(sampling.sample(self, n, context, seed, sampler))
+
+    def prior(
+        self,
+        name: str,
+        context: Any = None,
+        *,
+        mean: bool = False,
+        dtype: torch.dtype | None = None,
+    ) -> Tensor:
+        """Draw one row inside a Pyro model, or one for each entry of the plates around the call.
+
+        The latent site "<name>.noise" is standard normal, and the deterministic site `name` is the
+        row that `sample` would make of it. No gradient reaches the model's weights.
+
+        Args:
+            context: A label or covariates, which may be latent.
+            mean: End on the decoder's mean, which leaves its noise out of the latents.
+            dtype: Of the result and the noise; torch's default if None.
+
+        Returns:
+            A tensor of shape (*plates, *shape), in the data's units. A binary cell is its
+            probability of being 1, and a discretized one is not yet rounded.
+        """
+        sampler = sampling.default(self, "mean" if mean else "smooth")
+        return learned_prior.draw(self, name, context, sampler, dtype)
 
     def save(self, path: files.PathLike) -> None:
         """Write the model to one safetensors file, atomically. `probgen.load` reads it."""

@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from pyro.distributions import TorchDistribution
 from torch import Tensor
 
 from probgen.algorithms import sampling, variances
+from probgen.algorithms.bayes import learned_prior
 from probgen.algorithms.likelihood import bound, flow
 from probgen.algorithms.likelihood.estimate import Estimate
 from probgen.algorithms.tabular import start
@@ -169,9 +171,26 @@ class DDPM(DiffusionChain, Family):
             trajectory: Return every state from x_T to x_0, mapped to the data's units, as a
                 tensor of shape (steps + 1, n, *shape).
         """
-        draw = sampling.diffusion(self, sampler, steps, guidance, mean=mean, trajectory=trajectory)
+        ending: sampling.Ending = "mean" if mean else "draw"
+        draw = sampling.diffusion(
+            self, sampler, steps, ending, guidance=guidance, trajectory=trajectory
+        )
         x = sampling.sample(self, n, context, seed, draw)
         return x if trajectory else self.space.write(x)
+
+    def prior(
+        self,
+        name: str,
+        context: Any = None,
+        *,
+        sampler: str | None = None,
+        steps: int | None = None,
+        mean: bool = False,
+        dtype: torch.dtype | None = None,
+    ) -> Tensor:
+        """Draw one row inside a Pyro model, as `VAE.prior` does, by any sampler of `sample`."""
+        draw = sampling.diffusion(self, sampler, steps, "mean" if mean else "smooth")
+        return learned_prior.draw(self, name, context, draw, dtype)
 
     def predict_noise(self, x_t: Any, t: Step, context: Any = None) -> Tensor:
         """Return the noise that the network sees in internal states x_t, whatever it predicts."""

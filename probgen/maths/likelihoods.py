@@ -31,6 +31,7 @@ class Likelihood(ABC):
     name: str
     support: constraints.Constraint  # In the data's units.
     has_scale = False
+    takes_noise = True  # Whether `smooth` does.
     units: FixedUnits | None = FixedUnits(0.0, 1.0)  # None: learned from the data.
     levels: int | None = None
 
@@ -41,6 +42,10 @@ class Likelihood(ABC):
     @abstractmethod
     def sample(self, loc: Tensor, log_scale: Tensor) -> Tensor:
         """Return one draw of each cell."""
+
+    def smooth(self, loc: Tensor, log_scale: Tensor, noise: Tensor) -> Tensor:
+        """Return a draw, before any rounding, as a continuous function of standard normal noise."""
+        return loc + log_scale.exp() * noise
 
     @abstractmethod
     def mean(self, loc: Tensor, log_scale: Tensor) -> Tensor:
@@ -69,7 +74,7 @@ class Gaussian(Likelihood):
         return torch.addcmul(-LOG_ROOT_2PI - log_scale, z, z, value=-0.5)
 
     def sample(self, loc: Tensor, log_scale: Tensor) -> Tensor:
-        return loc + log_scale.exp() * torch.randn_like(loc)
+        return self.smooth(loc, log_scale, torch.randn_like(loc))
 
     def mean(self, loc: Tensor, log_scale: Tensor) -> Tensor:
         return loc
@@ -83,6 +88,7 @@ class Bernoulli(Likelihood):
 
     name = "bernoulli"
     support: constraints.Constraint = constraints.boolean
+    takes_noise = False
 
     def log_prob(self, x: Tensor, loc: Tensor, log_scale: Tensor) -> Tensor:
         loc, x = torch.broadcast_tensors(loc, x)
@@ -144,9 +150,13 @@ class ContinuousBernoulli(Likelihood):
         return torch.where(near, loc * (x - 0.5) - loc**2 / 24 + loc**4 / 2880, exact)
 
     def sample(self, loc: Tensor, log_scale: Tensor) -> Tensor:
-        rate = loc.abs().clamp(min=1e-12)
-        from_mode = (-(torch.rand_like(loc) * (-rate).expm1()).log1p() / rate).clamp(max=1)
-        return torch.where(loc > 0, 1 - from_mode, from_mode)
+        return self.smooth(loc, log_scale, torch.randn_like(loc))
+
+    def smooth(self, loc: Tensor, log_scale: Tensor, noise: Tensor) -> Tensor:
+        rate = loc.double().abs().clamp(min=1e-8)
+        chance = torch.special.ndtr(torch.where(loc > 0, -noise, noise).double())
+        from_mode = (-(chance * (-rate).expm1()).log1p() / rate).clamp(max=1)
+        return torch.where(loc > 0, 1 - from_mode, from_mode).to(loc.dtype)
 
     def mean(self, loc: Tensor, log_scale: Tensor) -> Tensor:
         near, rate = self._rate(loc)
@@ -192,8 +202,11 @@ class Discretized(Likelihood):
         return (log_upper + (-gap.expm1()).log()).to(loc.dtype)
 
     def sample(self, loc: Tensor, log_scale: Tensor) -> Tensor:
-        level = self._level(Gaussian().sample(loc, log_scale)).round().clamp(0, self.top)
-        return self._internal(level)
+        level = self._level(self.smooth(loc, log_scale, torch.randn_like(loc)))
+        return self._internal(level.round())
+
+    def smooth(self, loc: Tensor, log_scale: Tensor, noise: Tensor) -> Tensor:
+        return super().smooth(loc, log_scale, noise).clamp(-1, 1)
 
     def mean(self, loc: Tensor, log_scale: Tensor) -> Tensor:
         centre, scale = self._moments(loc, log_scale)

@@ -1,6 +1,6 @@
 """Every per-step number that a diffusion chain needs, worked out once in float64."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from probgen.maths.likelihoods import LOG_ROOT_2PI
 from probgen.maths.precision import KeepsPrecision
 from probgen.maths.prediction import Blend, Reverse, blend, stride
 from probgen.maths.schedule import Schedule
+from probgen.maths.solvers import Move
 
 # The share of draws spread evenly over the steps, so that none is starved.
 EVEN_SHARE = 0.25
@@ -69,6 +70,7 @@ class StepTable(KeepsPrecision):
 
     def derive(self) -> None:
         self.reverse = self.reverse._replace(errors=self.errors.cpu() if len(self.errors) else None)
+        self.moves: dict[Any, list[Move]] = {}  # The samplers', kept once they are worked out.
         schedule, prediction = self.schedule, self.reverse.prediction
         t = torch.arange(1, schedule.timesteps + 1, device="cpu")
         mix = blend(schedule, prediction, t)

@@ -49,11 +49,7 @@ class ContextSpace(nn.Module):
                 "Got a context, but this model is unconditional. Build it with classes= or "
                 "context_dim=, or with from_data(data, context=context)."
             )
-        wanted = (
-            f"a label from 0 to {self.width - 1}"
-            if self.classes
-            else f"{self.context_dim} covariates"
-        )
+        wanted = self._wanted
         if context is None:
             raise ValueError(
                 f"This model is conditional. Pass context=: {wanted} for each row, or for all."
@@ -81,6 +77,27 @@ class ContextSpace(nn.Module):
                     "labels from 0, or build the model with more classes=."
                 )
         return c.expand(*c.shape[:-2], rows, cells)
+
+    def read_batch(self, context: Any, *, check: bool) -> Tensor | None:
+        """Like `read`, but with the context's own batch dims, which may be none."""
+        if context is None or not self.width:
+            return self.read(context, None)
+        given = as_tensor(context, "context", self.columns)
+        if self.classes or (self.context_dim == 1 and given.shape[-1:] != (1,)):
+            given = given[..., None]
+        if given.shape[-1:] != (self.context_dim or 1,):
+            raise ValueError(
+                f"context has shape {tuple(given.shape)}, but the model needs {self._wanted} in "
+                "its last dim."
+            )
+        self.read(given.reshape(-1, given.shape[-1]), None, check=check)
+        return given
+
+    @property
+    def _wanted(self) -> str:
+        if self.classes:
+            return f"a label from 0 to {self.width - 1}"
+        return f"{self.context_dim} covariates"
 
     def read_rows(self, context: Any, rows: int) -> Tensor | None:
         """Like `read`, but with no dims before the rows."""

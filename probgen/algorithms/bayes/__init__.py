@@ -1,0 +1,1 @@
+"""Learned priors in users' Pyro models, and the posteriors of those models."""

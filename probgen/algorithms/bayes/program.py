@@ -1,0 +1,166 @@
+"""A user's Pyro model with its arguments, as a function of the values of its sites."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import pyro
+import torch
+from pyro import poutine
+from pyro.distributions import ImproperUniform
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.util import site_is_subsample
+from torch import Tensor
+
+from probgen.algorithms.bayes.sites import Site
+from probgen.seeding import seeded
+
+Values = dict[str, Tensor]
+# Returns a site's value, or None to leave it to Pyro.
+Chooser = Callable[[Site], Tensor | None]
+
+
+class Program:
+    """A model, and what one run of it showed.
+
+    Attributes:
+        sites: Those of that run, by name.
+        generators: For each learned prior's noise site, its map and the context that it had.
+        data: Values that take the place of the observations among the arguments.
+    """
+
+    def __init__(
+        self, model: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any] | None
+    ) -> None:
+        if not callable(model) or hasattr(model, "prior"):
+            raise ValueError(
+                "The first argument must be a Pyro model: a function that calls pyro.sample, and "
+                f"perhaps a trained model's prior(name). Got {type(model).__name__}."
+            )
+        self.call = lambda: model(*args, **(kwargs or {}))
+        self.data: Values = {}
+        first = self._run(lambda site: None, {}, validate=False)
+        self.sites, self.generators = first.sites, first.generators
+        for site in self.of("observed"):
+            _check_observation(site)
+
+    def of(self, *kinds: str) -> list[Site]:
+        return [site for site in self.sites.values() if site.kind in kinds]
+
+    def run(
+        self, choose: Chooser, generated: Values | None = None, *, validate: bool = False
+    ) -> dict[str, Site]:
+        """Run the model once, and return its sites.
+
+        Args:
+            generated: What `generators` make of this run's noise, if it is known already.
+            validate: Whether Pyro checks the distributions' parameters.
+        """
+
+        def checked(site: Site) -> Tensor | None:
+            first = self.sites.get(site.name)
+            if first is None or _shape(first) != _shape(site):
+                raise _varying(site.name)
+            return choose(site)
+
+        known = {name: (x, self.generators[name][1]) for name, x in (generated or {}).items()}
+        sites = self._run(checked, known, validate).sites
+        if len(sites) < len(self.sites):
+            raise _varying(next(name for name in self.sites if name not in sites))
+        return sites
+
+    def _run(self, choose: Chooser, known: dict[str, Any], validate: bool) -> "_Recorder":
+        recorder = _Recorder(choose, self.data, known)
+        with poutine.block(), pyro.validation_enabled(validate), recorder:
+            self.call()
+        return recorder
+
+
+@contextmanager
+def seeded_program(
+    model: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any] | None,
+    seed: int | None,
+) -> Iterator[Program]:
+    """Open a program under a seed. Only running it would show its device, so that covers CUDA."""
+    with seeded(seed, torch.device("cuda") if torch.cuda.is_initialized() else None):
+        yield Program(model, args, kwargs)
+
+
+class _Recorder(Messenger):
+    def __init__(self, choose: Chooser, data: Values, known: dict[str, Any]) -> None:
+        self.choose, self.data, self.known = choose, data, known
+        self.sites: dict[str, Site] = {}
+        self.generators: dict[str, Any] = {}
+
+    def _pyro_sample(self, message: Any) -> None:
+        name = message["name"]
+        if site_is_subsample(message):
+            size, taken = message["fn"].size, message["fn"].subsample_size
+            if taken is not None and taken < size and message["value"] is None:
+                raise ValueError(
+                    f"The plate {name!r} subsamples, so the model's density is random. Leave "
+                    "subsample_size= out for this call."
+                )
+            return
+        if name in self.sites:
+            raise ValueError(f"The model has two sites named {name!r}. Give each its own name.")
+        site = self.sites[name] = Site(message)
+        if site.kind == "latent" and isinstance(site.base, ImproperUniform):
+            raise ValueError(f"The site {name!r} has an improper prior. Give it a proper one.")
+        if message["value"] is not None:
+            site.value = self.data.get(name, message["value"])
+            if not isinstance(site.value, Tensor):
+                raise ValueError(
+                    f"The value observed at {name!r} is a {type(site.value).__name__}, but Pyro "
+                    "needs a tensor. Pass it through torch.tensor."
+                )
+            message["value"] = site.value
+        if site.kind in ("latent", "observed") and (value := self.choose(site)) is not None:
+            message["value"] = value
+
+    def _pyro_post_sample(self, message: Any) -> None:
+        if not site_is_subsample(message):
+            self.sites[message["name"]].value = message["value"]
+
+    def _pyro_generate(self, message: Any) -> None:
+        name, (generate, _, context) = message["name"], message["args"]
+        self.generators[name] = generate, context
+        if name in self.known:
+            x, assumed = self.known[name]
+            if context is None or torch.equal(context, assumed):
+                message["value"] = x
+
+
+def _shape(site: Site) -> tuple[Any, ...]:
+    return site.kind, site.fn.batch_shape, site.fn.event_shape
+
+
+def _varying(name: str) -> ValueError:
+    return ValueError(
+        f"The site {name!r} comes, goes or changes shape from one run of the model to the next. "
+        "Sample it in every run, with one shape, and use torch.where to choose between values."
+    )
+
+
+def _check_observation(site: Site) -> None:
+    counted, bad = site.counted(), ~site.value.isfinite()
+    if counted is not None:
+        bad = bad & counted.reshape(counted.shape + (1,) * len(site.base.event_shape))
+    if bad.any():
+        raise ValueError(
+            f"The observations at the site {site.name!r} hold NaN or infinite values. Leave those "
+            "out, or hide them with the distribution's mask(~y.isnan())."
+        )
+    mean, value = site.fn.batch_shape + site.fn.event_shape, site.value.shape
+    try:
+        both = torch.broadcast_shapes(mean, value).numel()
+    except RuntimeError:
+        both = None
+    # As (n, 1) against (n,) does, which would count every observation n times.
+    if both is None or both > max(mean.numel(), value.numel()):
+        raise ValueError(
+            f"The site {site.name!r} has a distribution of shape {tuple(mean)} and observations of "
+            f"shape {tuple(value)}. Reshape one of them, so that they line up."
+        )

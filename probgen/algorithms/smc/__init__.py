@@ -1,0 +1,1 @@
+"""Tempered sequential Monte Carlo over flat vectors. It knows nothing of Pyro."""
