@@ -247,7 +247,7 @@ class DiffusionChain(Chain):
         """Return the prediction, unclipped, and how far a learned variance goes towards beta."""
         n, free = len(self.shape), self.space.units.free
         if not isinstance(t, Tensor):
-            t = x_t.new_full(x_t.shape[: x_t.ndim - n], t, dtype=torch.float64)
+            t = self.like.new_full(x_t.shape[: x_t.ndim - n], t, dtype=torch.float64)
         # Constant cells are outside the density, so nothing may depend on them.
         x_t = x_t if free is None else torch.where(free, x_t, 0)
         given = t.to(torch.long if self.whole_steps else x_t.dtype)

@@ -45,39 +45,38 @@ class Batcher:
 
     def once(self, function: Function, values: Values, n: int, *, random: bool) -> Values:
         """Like a call, but in one piece."""
+        # Learned priors are most of the cost, and take a batch as they are.
+        values, generated = dict(values), {}
+        for name, (generate, context) in self.program.generators.items():
+            if name not in values:
+                noise = self.program.sites[name].value
+                values[name] = noise.new_empty(n, *noise.shape).normal_()
+            generated[name] = generate(values[name], context)
         while self.way != "looped":
             try:
-                return self._mapped(function, values, n, random)
+                return self._mapped(function, values, generated, n, random)
             except Exception:  # If the fault is the model's own, the loop will raise it again.
                 if random:  # A rejection sampler says nothing about the density.
                     break
                 self.slow_down()
-        return self._looped(function, values, n)
+        return _looped(function, values, generated, n)
 
-    def _mapped(self, function: Function, values: Values, n: int, random: bool) -> Values:
+    def _mapped(self, function: Function, values: Values, generated: Values, n: int, random: bool) -> Values:
         factories = _FILLED if self.way == "filled" else _BLANK if random else ()
 
-        def one(values: Values, zero: Tensor) -> Values:
+        def one(values: Values, generated: Values, zero: Tensor) -> Values:
             with _PerDraw(factories, zero) if factories else nullcontext():
-                return function(values, None)
+                return function(values, generated)
 
         with _quietly():
             mapped = torch.vmap(one, randomness="different" if random else "error")
-            return mapped(values, torch.zeros(n, dtype=torch.bool, device="cpu"))
+            return mapped(values, generated, torch.zeros(n, dtype=torch.bool, device="cpu"))
 
-    def _looped(self, function: Function, values: Values, n: int) -> Values:
-        # The learned priors are most of the cost, and they can still be run on all draws at once.
-        generated = {
-            name: generate(values[name], context).unbind()
-            for name, (generate, context) in self.program.generators.items()
-            if name in values
-        }
-        rows = {name: v.unbind() for name, v in values.items()}
-        found = [
-            function(*({name: v[i] for name, v in part.items()} for part in (rows, generated)))
-            for i in range(n)
-        ]
-        return {name: torch.stack([one[name] for one in found]) for name in found[0]}
+
+def _looped(function: Function, values: Values, generated: Values, n: int) -> Values:
+    parts = [{name: v.unbind() for name, v in part.items()} for part in (values, generated)]
+    found = [function(*({k: v[i] for k, v in part.items()} for part in parts)) for i in range(n)]
+    return {name: torch.stack([one[name] for one in found]) for name in found[0]}
 
 
 class _PerDraw(TorchFunctionMode):

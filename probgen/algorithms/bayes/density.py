@@ -14,7 +14,7 @@ from probgen.algorithms.smc.particles import Particles, Target
 # Work is counted in the numbers that a backward pass needs, which unlike time repeats exactly.
 # One of them takes some nanoseconds. These are Python's cost in the same unit.
 WORK_PER_TENSOR = 8_000
-WORK_PER_SITE = 20_000
+WORK_PER_SITE = 50_000
 MOST_SAVED = 1 << 25  # The numbers held at once.
 CHECKED = 4
 
@@ -37,7 +37,7 @@ class Density(Target):
 
     def draw(self, n: int) -> Tensor:
         def one(values: Values, generated: Values | None) -> Values:
-            sites = self.program.run(lambda site: None)
+            sites = self.program.run(lambda site: values.get(site.name), generated)
             free = (sites[name].transform.inv(sites[name].value) for name in self.shapes)
             return {"u": torch.cat([v.flatten().double() for v in free])}
 

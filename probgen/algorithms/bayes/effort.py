@@ -12,8 +12,8 @@ from probgen.algorithms.bayes.program import Values
 from probgen.algorithms.smc.tempering import Effort, Runs, temper
 
 # In `Density`'s unit of work, of which two CPU cores do about 3e8 in a second.
-FIRST_WORK = 2e9  # The first round is sized for this much, or EVALUATIONS of each particle.
-POLISH_WORK = 4e10  # Chains that agree are improved while a round takes no more than this.
+FIRST_WORK = 8e9  # The first round is sized for this much, or EVALUATIONS of each particle.
+POLISH_WORK = 2e10  # Chains that agree are improved while a round takes no more than this.
 MOST_WORK = 2e11  # And those that do not, while it takes no more than this.
 EVALUATIONS = 100
 LEAST_PARTICLES = 32
@@ -21,10 +21,10 @@ MOST_NUMBERS = 1 << 25  # In the whole population.
 MOST_ROUNDS = 5
 
 # Chains agree if their log evidences have a standard deviation under this, besides R-hat and ESS.
-EVIDENCE_SPREAD = 1.0
+EVIDENCE_SPREAD = 3.0
 # They are polished until the mean log evidence is this good, and the draws nearly independent.
 EVIDENCE_ERROR = 0.03
-EFFECTIVE_SHARE = 0.6
+EFFECTIVE_SHARE = 0.75
 
 
 class Result(NamedTuple):
@@ -67,7 +67,8 @@ def settle(density: Density, chains: int, draws: int, deadline: float, progress:
     affordable = FIRST_WORK / (EVALUATIONS * chains * density.width)
     if deadline < math.inf:
         affordable = min(affordable, _timely(density, deadline) / chains)
-    effort = Effort(int(max(LEAST_PARTICLES, min(affordable, max(draws, 256)))), 1)
+    ample = 4 * max(draws, 64)
+    effort = Effort(int(max(LEAST_PARTICLES, min(affordable, ample))), 1 + (affordable > 2 * ample))
     result = None
     with tqdm(desc="posterior", unit=" stages", disable=not progress, mininterval=0.5) as bar:
 
@@ -91,14 +92,14 @@ def settle(density: Density, chains: int, draws: int, deadline: float, progress:
                 (MOST_WORK if faulty else POLISH_WORK) / work,
                 0.8 * (deadline - time.monotonic()) / seconds,
             )
-            patience = effort.patience + (faulty and room >= 4 and effort.particles >= 256)
+            patience = effort.patience + (room >= 4)
             growth = min(
                 max(2, 1.3 * shortfall),
                 8,
                 room * effort.patience / patience,
                 MOST_NUMBERS / (chains * effort.particles * density.dim),
             )
-            if growth < 1.5:
+            if growth < (1.5 if faulty else 2):
                 break
             effort = Effort(int(growth * effort.particles), patience)
     assert result is not None

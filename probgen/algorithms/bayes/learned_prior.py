@@ -52,5 +52,5 @@ def draw(
 
 @effectful(type="generate")
 def _generate(generate: Map, noise: Tensor, context: Tensor | None) -> Tensor:
-    """A Pyro effect, so that `posterior` can batch this much of a model that it cannot batch."""
+    """A Pyro effect, so that `posterior` can run this part for all its draws at once."""
     return generate(noise, context)

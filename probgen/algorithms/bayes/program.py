@@ -25,7 +25,8 @@ class Program:
 
     Attributes:
         sites: Those of that run, by name.
-        generators: For each learned prior's noise site, its map and the context that it had.
+        generators: For the noise site of each learned prior whose context is not latent, its map
+            and that context.
         data: Values that take the place of the observations among the arguments.
     """
 
@@ -41,6 +42,13 @@ class Program:
         self.data: Values = {}
         first = self._run(lambda site: None, {}, validate=False)
         self.sites, self.generators = first.sites, first.generators
+        if any(context is not None for _, context in self.generators.values()):
+            again = self._run(lambda site: None, {}, validate=False).generators
+            self.generators = {
+                name: (generate, context)
+                for name, (generate, context) in first.generators.items()
+                if name in again and _same(context, again[name][1])
+            }
         for site in self.of("observed"):
             _check_observation(site)
 
@@ -129,8 +137,15 @@ class _Recorder(Messenger):
         self.generators[name] = generate, context
         if name in self.known:
             x, assumed = self.known[name]
-            if context is None or torch.equal(context, assumed):
+            if _same(context, assumed):
                 message["value"] = x
+
+
+def _same(context: Tensor | None, other: Tensor) -> bool:
+    try:
+        return context is None or torch.equal(context, other)
+    except RuntimeError:  # It differs from draw to draw under vmap.
+        return False
 
 
 def _shape(site: Site) -> tuple[Any, ...]:

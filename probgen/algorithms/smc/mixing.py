@@ -8,7 +8,7 @@ from torch import Tensor
 from probgen.algorithms.smc.moves import CrankNicolson, Hamiltonian, Move
 from probgen.algorithms.smc.particles import Particles, Target
 
-MOST_CALLS = 8
+MOST_CALLS = 4
 MOST_LEAPFROGS = 24
 
 
@@ -16,7 +16,7 @@ class Mixer:
     """Moves a population until it has forgotten where it was, or has stopped forgetting.
 
     Attributes:
-        patience: The least number of moves, and a multiple of the most.
+        patience: How many times over to forget.
         gains: How far each move took the particles for its cost, when it was last made.
     """
 
@@ -48,7 +48,7 @@ class Mixer:
                 continue  # Only a trial, which says nothing about what is left to forget.
             left.append(_correlation(start, now))
             stalled = len(left) > 2 and left[-1] > 0.9 * left[-2]
-            if turn >= self.patience and (left[-1] < memory or stalled):
+            if left[-1] < memory**self.patience or (stalled and turn > self.patience):
                 break
         return particles
 
@@ -56,7 +56,7 @@ class Mixer:
         """Return the move that pays best, but now and then the other, whose time may have come."""
         self.calls += 1
         best, *others = sorted(self.moves, key=lambda move: -self.gains[move])
-        due = others and self.calls % (4 if others[0].cost < best.cost else 12) == 0
+        due = others and self.calls % (3 if others[0].cost < best.cost else 8) == 0
         return others[0] if due else best
 
 

@@ -21,7 +21,7 @@ KEPT = 0.6
 MOST_STAGES = 2000
 MOST_STARTS = 64
 # The correlation with its last place that a particle may keep: on the way, and between draws.
-MEMORY, LAST_MEMORY = 0.5, 0.2
+MEMORY, LAST_MEMORY = 0.75, 0.5
 
 
 class Effort(NamedTuple):
