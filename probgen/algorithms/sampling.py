@@ -26,7 +26,8 @@ SAMPLERS = {"ancestral": None, "ddim": 50, "ode": 24}
 # Returns the next standard normal numbers for every row, shape (*batch, *the shape asked for).
 Noise = Callable[[tuple[int, ...]], Tensor]
 # A row ends on a draw of the decoder, on its mean, or on a draw that is continuous in the noise.
-Ending = Literal["draw", "mean", "smooth"]
+# "internal" is a draw too, left in internal coordinates.
+Ending = Literal["draw", "mean", "smooth", "internal"]
 
 
 class Sampler(NamedTuple):
@@ -43,8 +44,7 @@ def sample(chain: Chain, n: int, context: Any, seed: int | None, sampler: Sample
 
     def draw(rows: slice) -> Tensor:
         encoded = chain.contexts.encode(take(context, rows), chain.like)
-        n = rows.stop - rows.start
-        return sampler.run(lambda shape: chain.like.new_empty(n, *shape).normal_(), encoded)
+        return sampler.run(fresh_noise(chain, rows.stop - rows.start), encoded)
 
     with seeded(seed, chain.like.device), chain.mode(training=False):
         chunks = [draw(rows) for rows in pieces(n, chunk_rows(chain))]
@@ -55,6 +55,10 @@ def sample(chain: Chain, n: int, context: Any, seed: int | None, sampler: Sample
             "networks for overflow, or train the model again with a smaller learning rate."
         )
     return x
+
+
+def fresh_noise(chain: Chain, n: int) -> Noise:
+    return lambda shape: chain.like.new_empty(n, *shape).normal_()
 
 
 def default(chain: Chain, ending: Ending) -> Sampler:
@@ -111,7 +115,11 @@ def diffusion(
             log_scale = (widening * x.new_full((), move.scale)).log()
             x_0 = _finish(Observation(chain.space, walk.x, log_scale), noise, ending)
         else:
-            x_0 = chain.space.to_data(walk.x)
+            x_0 = (
+                walk.x
+                if ending == "internal"
+                else chain.space.to_data(walk.x, draws=ending == "draw")
+            )
         return torch.stack([*states, x_0]) if trajectory else x_0
 
     noisy = 1 + sum(move.scale > 0 for move in moves[:-1])
@@ -154,6 +162,8 @@ def _decoder_noise(space: RowSpace, ending: Ending) -> int:
 
 
 def _finish(decoder: Observation, noise: Noise, ending: Ending) -> Tensor:
+    if ending == "internal":
+        return decoder.space.likelihood.sample(*decoder.internal)
     if _decoder_noise(decoder.space, ending):
         return decoder.smooth(noise(decoder.event_shape))
     return decoder.sample() if ending == "draw" else decoder.mean

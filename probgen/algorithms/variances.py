@@ -23,7 +23,7 @@ def refit(chain: DiffusionChain, x: Any, context: Any, seed: int | None) -> None
     """Give each step the variance that maximises the bound of these rows."""
     if chain.variance == "learned":
         raise ValueError("This model's network learns its variances. Train it further instead.")
-    x, context = chain.read(x, context)
+    x, context = chain.read(x, context, gaps=False)
     with seeded(seed, chain.like.device), chain.mode(training=False):
         n = min(math.ceil(CELLS / chain.space.units.dim), MOST_REPEATS * len(x))
         n = n if n >= 4 * len(x) else max(min(n, len(x)), min(len(x), 64))

@@ -1,5 +1,6 @@
 """The Gaussian mixture whose exact denoiser a table's network corrects."""
 
+import torch
 from torch import Tensor
 
 from probgen.maths.mixture import Mixture
@@ -24,6 +25,8 @@ class BaseMixture(KeepsPrecision):
         for name, values in mixture._asdict().items():
             setattr(self, name, values.to(self.means).contiguous())
 
+    def get(self, dtype: torch.dtype) -> Mixture:
+        return Mixture(*(getattr(self, name).to(dtype) for name in Mixture._fields))
+
     def forward(self, x_t: Tensor, at: Blend) -> Tensor:
-        mixture = Mixture(*(getattr(self, name).to(x_t.dtype) for name in Mixture._fields))
-        return mixture.denoise(x_t, at)
+        return self.get(x_t.dtype).denoise(x_t, at)

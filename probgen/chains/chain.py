@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import pyro
 import torch
 from pyro import poutine
-from pyro.distributions import TorchDistribution
+from pyro.distributions import TorchDistribution, Uniform
 from pyro.distributions.util import is_validation_enabled
 from torch import Tensor, nn
 
@@ -36,6 +36,7 @@ class Batch(NamedTuple):
     observed: Tensor | None  # In the data's units.
     context: Tensor | None  # Encoded.
     beta: float
+    u: Tensor | None = None  # How far through each cell's interval a diffusion starts.
 
 
 class Chain(nn.Module, ABC):
@@ -50,6 +51,7 @@ class Chain(nn.Module, ABC):
 
     like: Tensor
     observed_site: str
+    takes_regions: bool  # Whether its decoder gives the mass of intervals and gaps exactly.
 
     def __init__(
         self, space: RowSpace, contexts: ContextSpace, depth: int, beta: float = 1.0
@@ -80,7 +82,7 @@ class Chain(nn.Module, ABC):
         """Return p(x | z_1)."""
 
     @abstractmethod
-    def q_evidence(self, x: Tensor, context: Tensor | None) -> Any:
+    def q_evidence(self, x: Any, context: Tensor | None) -> Any:
         """Return whatever the guide needs of x, worked out once for all levels."""
 
     @abstractmethod
@@ -90,7 +92,7 @@ class Chain(nn.Module, ABC):
         """Return q(z_level | z_{level + 1}, x). At the top there is nothing above."""
 
     @abstractmethod
-    def cost(self, x: Tensor, context: Tensor | None) -> Tensor:
+    def cost(self, x: Any, context: Tensor | None) -> Tensor:
         """Return one unbiased draw of minus the bound per row, with KL terms weighted by beta."""
 
     def weights(self, *, of_guide: bool) -> Iterator[tuple[str, nn.Parameter]]:
@@ -120,6 +122,7 @@ class Chain(nn.Module, ABC):
             with weighted(batch.beta):
                 z_1 = self._draw_from_prior(batch.context)
             p = self.p_data(z_1, batch.context)
+            p.u = batch.u
             return pyro.sample(self.observed_site, p, obs=batch.observed)
 
     def guide(
@@ -134,7 +137,7 @@ class Chain(nn.Module, ABC):
         with self.rows(x, context, size, beta, guide=True) as batch, weighted(batch.beta):
             if batch.observed is None:
                 return self._draw_from_prior(batch.context)
-            evidence = self.q_evidence(self.internal(batch.observed), batch.context)
+            evidence = self.q_evidence(self.internal(batch.observed, batch.u), batch.context)
             z = None
             for level in range(self.depth, 0, -1):
                 z = pyro.sample(self.site(level), self.q_level(level, z, evidence, batch.context))
@@ -160,7 +163,7 @@ class Chain(nn.Module, ABC):
             x = self.space.read(x).to(self.like.device)
             n = len(x)
             if check:
-                self.space.check(x, training=True)
+                self.space.check(x, training=True, gaps=self.takes_regions)
         c = self.contexts.read(context, n, check=check)
         n = n or (1 if c is None else c.shape[-2])
         if size is not None and size < n:
@@ -172,7 +175,11 @@ class Chain(nn.Module, ABC):
         # Only the subsample's length matters: it makes Pyro scale the batch by size / n.
         subsample = torch.arange(n, device=self.like.device)
         with pyro.plate("rows", size or n, subsample=subsample):
-            yield Batch(x, self.contexts.encode(c, self.like), beta)
+            u = None
+            if x is not None and self.space.intervals and not self.takes_regions:
+                zeros = x.new_zeros(self.shape, dtype=torch.float64)
+                u = pyro.sample("within", Uniform(zeros, zeros + 1).mask(False).to_event(1))
+            yield Batch(x, self.contexts.encode(c, self.like), beta, u)
 
     # Shared by the algorithms.
 
@@ -181,14 +188,23 @@ class Chain(nn.Module, ABC):
         """The shape of one row."""
         return self.space.shape
 
-    def internal(self, x: Tensor) -> Tensor:
-        """Map rows from the data's units to internal coordinates, on the model's device."""
-        return self.space.units.to_internal(x.to(self.like.device), self.like.dtype)
+    def internal(self, x: Tensor, u: Tensor | None = None) -> Any:
+        """Map rows from the data's units to internal coordinates, on the model's device.
 
-    def read(self, x: Any, context: Any, *, training: bool = False) -> tuple[Tensor, Tensor | None]:
+        They become a `Region` if they and the chain call for one, and are otherwise points: a share
+        u of the way through any intervals, or at random.
+        """
+        x, space = x.to(self.like.device), self.space
+        if self.takes_regions:
+            return space.internal(x, self.like.dtype)
+        return space.units.to_internal(space.coded(x, u), self.like.dtype)
+
+    def read(
+        self, x: Any, context: Any, *, training: bool = False, gaps: bool = True
+    ) -> tuple[Tensor, Tensor | None]:
         """Return a user's rows and their contexts, checked but still in their own units."""
         x = self.space.read(x)
-        self.space.check(x, training=training)
+        self.space.check(x, training=training, gaps=gaps)
         return x, self.contexts.read_rows(context, len(x))
 
     @contextmanager

@@ -47,6 +47,7 @@ class DiffusionChain(Chain):
     """
 
     observed_site = "x_0"
+    takes_regions = False
     saw_no_context: Tensor
 
     def __init__(
@@ -119,7 +120,7 @@ class DiffusionChain(Chain):
     def step_cost(self, x: Tensor, t: Tensor, eps: Tensor, context: Tensor | None) -> Tensor:
         """Return the KL at step t, or -log p(x_0 | x_1) at t = 1, at the x_t that eps makes."""
         step = self.try_step(x, t, eps, context)
-        return self.excess(step) + self.space.units.dim * self.table.at(t, x.dtype).constant
+        return self.excess(step) + self.space.units.dim * step.at.constant.reshape(t.shape)
 
     def try_step(self, x: Tensor, t: Tensor, eps: Tensor, context: Tensor | None) -> "Trial":
         """Noise rows x to steps t, and call the network there."""
@@ -213,7 +214,7 @@ class DiffusionChain(Chain):
             start = self._start(batch, "step_model")
             cost = self._cost_at(start, *self._pick_step(), batch.context, batch.beta)
             assert batch.observed is not None
-            pyro.factor("bound", self.space.to_data_density(-cost, batch.observed))
+            pyro.factor("bound", self.space.to_data_density(-cost, batch.observed, batch.u))
 
     def step_guide(
         self,
@@ -237,7 +238,7 @@ class DiffusionChain(Chain):
     def _start(self, batch: Batch, name: str) -> Tensor:
         if batch.observed is None:
             raise ValueError(f"{name} needs rows x. To generate, call model() or sample(n).")
-        return self.internal(batch.observed)
+        return self.internal(batch.observed, batch.u)
 
     # The network.
 

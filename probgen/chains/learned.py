@@ -18,6 +18,7 @@ from probgen.chains.latents import normal
 from probgen.chains.observation import Observation, log_likelihood
 from probgen.maths import gaussian
 from probgen.maths.likelihoods import Gaussian
+from probgen.maths.region import Cells, middle
 from probgen.networks.calling import Network, call
 from probgen.space.context import ContextSpace
 from probgen.space.rows import RowSpace
@@ -46,6 +47,7 @@ class LearnedChain(Chain):
     """Levels of sizes `latent_dims`, from the one next to the data upwards."""
 
     observed_site = "x"
+    takes_regions = True
 
     def __init__(
         self,
@@ -79,9 +81,10 @@ class LearnedChain(Chain):
     def p_data(self, z_1: Tensor, context: Tensor | None) -> Observation:
         return Observation(self.space, self._decode(z_1, context), self.decoder_log_scale())
 
-    def q_evidence(self, x: Tensor, context: Tensor | None) -> list[Moments]:
+    def q_evidence(self, x: Cells, context: Tensor | None) -> list[Moments]:
         n, shape = len(self.shape), (sum(self.latent_dims),)
-        both = call(self.encoder, "encoder", x, n, None, context, shape=shape, pair=True)
+        seen = middle(x, self.like)
+        both = call(self.encoder, "encoder", seen, n, None, context, shape=shape, pair=True)
         if self.depth == 1:
             return [both]
         return list(zip(*(part.split(self.latent_dims, -1) for part in both), strict=True))
@@ -94,7 +97,7 @@ class LearnedChain(Chain):
         prior = self._prior(level, above, context)
         return _distribution(gaussian.product(*prior, *evidence[level - 1]))
 
-    def terms(self, x: Tensor, context: Tensor | None, draws: int | None = None) -> Terms:
+    def terms(self, x: Cells, context: Tensor | None, draws: int | None = None) -> Terms:
         """Draw from the guide, and return the bound's terms with every KL in closed form.
 
         Each has shape (N,), or (draws, N) for several draws that share one encoding.
@@ -110,14 +113,14 @@ class LearnedChain(Chain):
         loc = self._decode(z, context)
         return Terms(log_likelihood(self.space, x, loc, self.decoder_log_scale()), top, levels)
 
-    def cost(self, x: Tensor, context: Tensor | None) -> Tensor:
+    def cost(self, x: Cells, context: Tensor | None) -> Tensor:
         reconstruction, prior, levels = self.terms(x, context)
         kl = sum(levels, prior)
         return (kl if self.beta == 1 else self.beta * kl) - reconstruction
 
     def densities(
         self,
-        x: Tensor,
+        x: Cells,
         context: Tensor | None,
         z: Tensor | int,
         *,
@@ -132,7 +135,7 @@ class LearnedChain(Chain):
         evidence, levels, noises = self.q_evidence(x, context), list[Tensor](), list[Tensor]()
         given = z.split(self.latent_dims, -1) if isinstance(z, Tensor) else None
         shape = (len(z) if isinstance(z, Tensor) else z, len(x), -1)
-        log_p = log_q = x.new_zeros(())
+        log_p = log_q = self.like.new_zeros(())
         for level in range(self.depth, 0, -1):
             q = evidence[level - 1]
             p = self._prior(level, levels[0], context) if levels else (torch.zeros_like(q[0]),) * 2
@@ -140,7 +143,8 @@ class LearnedChain(Chain):
             law = tuple(v.expand(shape) for v in (p if from_prior else q))
             if given is None:
                 levels.insert(0, _draw(law))
-                noises.insert(0, (levels[0] - q[0]) * (-q[1] / 2).exp())
+                if as_noise:
+                    noises.insert(0, (levels[0] - q[0]) * (-q[1] / 2).exp())
             else:
                 noises.insert(0, given[level - 1])
                 levels.insert(0, q[0] + (q[1] / 2).exp() * noises[0] if as_noise else noises[0])
@@ -150,9 +154,19 @@ class LearnedChain(Chain):
             log_p, log_q = log_p + _log_prob(p, levels[0]), log_q + _log_prob(q, levels[0])
         loc = self._decode(levels[0], context)
         likelihood = log_likelihood(self.space, x, loc, self.decoder_log_scale())
-        return Densities(torch.cat(noises if as_noise else levels, -1), log_p, log_q, likelihood)
+        z = torch.cat(noises if as_noise else levels, -1)
+        return Densities(z, log_p, log_q, likelihood)
 
-    def weighted_cost(self, x: Tensor, context: Tensor | None, draws: int) -> Tensor:
+    def lowest(self, x: Cells, context: Tensor | None, noise: Tensor) -> Tensor:
+        """Return the z_1 that the guide makes of the noise that `densities` returns."""
+        evidence, z = self.q_evidence(x, context), None
+        for level, eps in reversed(list(enumerate(noise.split(self.latent_dims, -1), 1))):
+            q = self.q_level(level, z, evidence, context)
+            z = q.mean + q.stddev * eps
+        assert z is not None
+        return z
+
+    def weighted_cost(self, x: Cells, context: Tensor | None, draws: int) -> Tensor:
         """Return one draw per row of minus the importance-weighted bound (Burda et al., 2016)."""
         _, prior, guide, likelihood = self.densities(x, context, draws)
         return math.log(draws) - (likelihood + self.beta * (prior - guide)).logsumexp(0)

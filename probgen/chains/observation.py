@@ -7,17 +7,23 @@ from pyro.distributions import TorchDistribution
 from torch import Tensor
 from torch.distributions import constraints
 
+from probgen.maths.region import Cells, Region
 from probgen.maths.tensors import sum_cells
 from probgen.space.rows import RowSpace
 
 
 class Observation(TorchDistribution):
-    """The likelihood of a row, given the decoder's output in internal coordinates."""
+    """The likelihood of a row, given the decoder's output in internal coordinates.
+
+    It scores the mass of a row's intervals, or with `u`, a bound from one point in each.
+    """
 
     arg_constraints: dict[str, Any] = {}  # noqa: RUF012
 
-    def __init__(self, space: RowSpace, loc: Tensor, log_scale: Tensor) -> None:
-        self.space, self._loc, self._log_scale = space, loc, log_scale
+    def __init__(
+        self, space: RowSpace, loc: Tensor, log_scale: Tensor, u: Tensor | None = None
+    ) -> None:
+        self.space, self._loc, self._log_scale, self.u = space, loc, log_scale, u
         batch = loc.shape[: loc.ndim - len(space.shape)]
         super().__init__(batch, torch.Size(space.shape), validate_args=False)
 
@@ -30,9 +36,14 @@ class Observation(TorchDistribution):
         mean = self.space.likelihood.mean(self._loc, self._log_scale)
         return self.space.to_data(mean, draws=False)
 
+    @property
+    def internal(self) -> tuple[Tensor, Tensor]:
+        """The decoder's output and its log scale."""
+        return self._loc, self._log_scale
+
     def expand(self, batch_shape: Any, _instance: Any = None) -> "Observation":
         loc = self._loc.expand(torch.Size(batch_shape) + self.event_shape)
-        return Observation(self.space, loc, self._log_scale)
+        return Observation(self.space, loc, self._log_scale, self.u)
 
     @torch.no_grad()
     def sample(self, sample_shape: Any = ()) -> Tensor:
@@ -45,12 +56,15 @@ class Observation(TorchDistribution):
         return self.space.to_data(cells, draws=False)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        x = self.space.units.to_internal(value, self._loc.dtype)
+        x = self.space.internal(value, self._loc.dtype, self.u)
         internal = log_likelihood(self.space, x, self._loc, self._log_scale)
-        return self.space.to_data_density(internal, value)
+        return self.space.to_data_density(internal, value, self.u)
 
 
-def log_likelihood(space: RowSpace, x: Tensor, loc: Tensor, log_scale: Tensor) -> Tensor:
+def log_likelihood(space: RowSpace, x: Cells, loc: Tensor, log_scale: Tensor) -> Tensor:
     """Return log p(x | z) per row, in internal coordinates."""
-    cells = space.likelihood.log_prob(x, loc, log_scale)
+    if isinstance(x, Region):
+        cells = x.log_prob(space.likelihood, loc, log_scale)
+    else:
+        cells = space.likelihood.log_prob(x, loc, log_scale)
     return sum_cells(cells, len(space.shape), space.units.free)

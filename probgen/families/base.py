@@ -1,6 +1,8 @@
 """What every public model can do."""
 
+import logging
 from abc import abstractmethod
+from collections.abc import Mapping
 from typing import Any, Self
 
 import torch
@@ -8,13 +10,13 @@ from torch import Tensor, nn
 
 from probgen.algorithms import files, sampling
 from probgen.algorithms.bayes import learned_prior
-from probgen.algorithms.likelihood import bound
+from probgen.algorithms.gaps import imputing, scoring
 from probgen.algorithms.likelihood.estimate import Estimate
-from probgen.algorithms.tabular import start
-from probgen.algorithms.training.sources import split_indices
+from probgen.algorithms.training import preparing
 from probgen.chains.chain import Chain
-from probgen.space.arrays import Data, as_tensor, check_finite, column_names
-from probgen.space.context import infer_options
+from probgen.space.arrays import Data, as_tensor, column_names
+from probgen.space.context import infer_options, infer_table, width_of
+from probgen.space.table import Table
 
 
 class Family(Chain):
@@ -50,30 +52,37 @@ class Family(Chain):
         self.mark_untrained()
 
     @classmethod
-    def from_data(cls, data: Any, context: Any = None, **options: Any) -> Self:
+    def from_data(
+        cls, data: Any, context: Any = None, *, types: Any = None, **options: Any
+    ) -> Self:
         """Build an untrained model with the shape, units and columns of the data.
 
         Args:
-            data: A tensor, an array or a numeric DataFrame, rows first.
-            context: Makes the model conditional. One integer per row is a label, and anything
-                else is covariates, unless `classes` or `context_dim` says otherwise.
+            data: A tensor, an array or a DataFrame, rows first, with NaN in any missing cell.
+            context: Makes the model conditional. One integer per row is a label, and other numbers
+                are covariates, unless `classes` or `context_dim` says otherwise. Text is labels.
+            types: Overrides the inferred types of a DataFrame's columns, by name or all at once:
+                "real", "continuous", "positive", "count", "bounded:LOW:HIGH", "boolean",
+                "categorical", "date", "date:FORMAT" or "ignore".
             options: Any of the constructor's.
         """
-        x = as_tensor(data, "data")
-        if x.ndim == 0 or x.numel() == 0:
-            raise ValueError(f"data has shape {tuple(x.shape)}, with no rows. Pass rows first.")
-        if context is not None and not (options.get("classes") or options.get("context_dim")):
+        table, given = _tables(data, context, types, options)
+        if given is not None:
+            options["context_dim"] = width_of(given)
+        elif context is not None and not (options.get("classes") or options.get("context_dim")):
             options |= infer_options(context)
-        model = cls(x.shape[1:] or (1,), **options)  # type: ignore[arg-type]
-        x = model.space.read(x, "data")
-        # Not against the likelihood: fit's transform= may yet binarise the rows.
-        check_finite(x, "data", column_names(data))
-        model.space.learn([x], column_names(data))
-        if start.wants_start(model):
-            start.shape_units(model, *(x[rows] for rows in split_indices(len(x), None)))
-        if context is not None:
-            model.contexts.learn([model.contexts.read_rows(context, len(x))], column_names(context))
+        shape = (len(table.columns),) if table else _row_shape(data)
+        model = cls(shape, **options)  # type: ignore[arg-type]
+        if table is not None:
+            model.space.set_table(table)
+        model.contexts.table = given
+        preparing.set_up(model, data, context)
         return model
+
+    @property
+    def types(self) -> Table | None:
+        """The types of the columns, if the model was built from a DataFrame. Print it to see."""
+        return self.space.table
 
     def elbo(
         self, x: Any, context: Any = None, *, samples: int | None = None, seed: int | None = None
@@ -87,7 +96,7 @@ class Family(Chain):
                 is 64 draws of its latents. A DDPM's is every step for small rows, and 200 for
                 rows of 512 cells or more. Below T it draws steps at random, still without bias.
         """
-        return bound.elbo(self, x, context, samples, seed)
+        return scoring.elbo(self, x, context, samples, seed)
 
     @abstractmethod
     def log_likelihood(
@@ -103,7 +112,7 @@ class Family(Chain):
         With `mean=True` each row is the decoder's mean, and so no longer a draw of p(x).
         """
         sampler = sampling.default(self, "mean" if mean else "draw")
-        return self.space.write(sampling.sample(self, n, context, seed, sampler))
+        return self.space.write(sampling.sample(self, n, context, seed, sampler), draws=not mean)
 
     def prior(
         self,
@@ -130,18 +139,58 @@ class Family(Chain):
         sampler = sampling.default(self, "mean" if mean else "smooth")
         return learned_prior.draw(self, name, context, sampler, dtype)
 
+    def impute(
+        self, x: Any, context: Any = None, *, draws: int = 100, seed: int | None = None
+    ) -> Any:
+        """Draw the missing cells of x, marked by NaN, given the others, which stay as they are.
+
+        Returns:
+            A tensor of shape (draws, *x.shape), or for a DataFrame a list of completed copies.
+        """
+        return imputing.impute(self, x, context, draws, seed)
+
     def save(self, path: files.PathLike) -> None:
         """Write the model to one safetensors file, atomically. `probgen.load` reads it."""
         contents = {
             "family": self.family,
-            "options": self.options,
+            "options": self.options | {"beta": self.beta}
+            if "beta" in self.options
+            else self.options,
             "own_networks": self.own_networks,
             "dtype": str(self.like.dtype).removeprefix("torch."),
             "columns": self.space.columns,
             "context_columns": self.contexts.columns,
+            "table": self.types and self.types.to_json(),
+            "context_table": self.contexts.table and self.contexts.table.to_json(),
         }
         files.write(path, "model", contents, dict(self.state_dict()) | self._extra_tensors())
 
     def _extra_tensors(self) -> dict[str, Tensor]:
         """Return what a file needs besides the state dict."""
         return {}
+
+
+def _row_shape(data: Any) -> tuple[int, ...]:
+    x = as_tensor(data, "data", convert=False)
+    if x.ndim == 0 or x.numel() == 0:
+        raise ValueError(f"data has shape {tuple(x.shape)}, with no rows. Pass rows first.")
+    return x.shape[1:] or (1,)
+
+
+def _tables(
+    data: Any, context: Any, types: Any, options: dict[str, Any]
+) -> tuple[Table | None, Table | None]:
+    """Return the types of the data's columns and of the context's, where they have any."""
+    mixed = column_names(data) is not None and options.get("likelihood", "gaussian") == "gaussian"
+    if types is not None and not mixed:
+        raise ValueError("types= is for a DataFrame, with the default likelihood. Leave it out.")
+    of_context = {}
+    if isinstance(types, Mapping):
+        of_context = {name: types[name] for name in column_names(context) or () if name in types}
+        types = {name: kind for name, kind in types.items() if name not in of_context}
+    table = Table.infer(data, types) if mixed and data.size else None
+    given = None if context is None else infer_table(context, of_context)
+    for name, reason in (pair for t in (table, given) if t for pair in t.left_out.items()):
+        if reason != "ignored":
+            logging.getLogger("probgen").warning("Left out the column %r: %s.", name, reason)
+    return table, given

@@ -91,6 +91,14 @@ def _check_alike(models: Mapping[str, Family]) -> None:
             str(name) for name, used in zip(model.space.columns or (), free, strict=True) if used
         }
 
+    def measure(model: Family) -> Any:
+        columns = model.types.columns if model.types else []
+        found = (
+            (str(c.name), c.step, c.unit, *sorted(at for at, _ in c.spikes if not c.step))
+            for c in columns
+        )
+        return {grid for grid in found if grid[1:] != (0, None)}
+
     (first_name, first), *rest = models.items()
     for name, model in rest:
         if kind(model) != kind(first):
@@ -98,6 +106,11 @@ def _check_alike(models: Mapping[str, Family]) -> None:
                 f"{first_name!r} gives a probability {kind(first)} and {name!r} a {kind(model)}. "
                 "A density depends on the data's units and a mass does not, so they cannot be "
                 "ranked. Give both models the same kind of likelihood."
+            )
+        if measure(model) != measure(first):
+            raise ValueError(
+                f"{first_name!r} and {name!r} differ in which columns have a mass, or on what grid, "
+                "so they cannot be ranked. Build both from the same table, with the same types=."
             )
         named = model.space.columns is not None and first.space.columns is not None
         if model.space.units.dim != first.space.units.dim or (

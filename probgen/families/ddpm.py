@@ -9,7 +9,7 @@ from torch import Tensor
 
 from probgen.algorithms import sampling, variances
 from probgen.algorithms.bayes import learned_prior
-from probgen.algorithms.likelihood import bound, flow
+from probgen.algorithms.gaps import filling, scoring
 from probgen.algorithms.likelihood.estimate import Estimate
 from probgen.algorithms.tabular import start
 from probgen.chains.diffusion import DiffusionChain
@@ -131,14 +131,17 @@ class DDPM(DiffusionChain, Family):
             samples: As in `elbo`, for the bound. For the flow, the number of probes of the trace,
                 32 by default. It is exact if a row has no more cells than that.
         """
-        method = method or ("flow" if self.flows else "bound")
+        # Over the labels of a very wide table, the flow's density cannot be integrated well.
+        labelled = self.space.codes is not None and bool(self.space.codes.labelled.any())
+        flows = self.flows and (filling.fillable(self) or not labelled)
+        method = method or ("flow" if flows else "bound")
         if one_of("method", method, ("flow", "bound")) == "bound":
-            return bound.elbo(self, x, context, samples, seed)
+            return scoring.elbo(self, x, context, samples, seed)
         if self.space.likelihood.levels:
             raise ValueError(
                 'The flow has a density, but discretized data needs a mass. Use method="bound".'
             )
-        return flow.log_density(self, x, context, samples, seed)
+        return scoring.flow_likelihood(self, x, context, samples, seed)
 
     def refit_variances(self, x: Any, context: Any = None, *, seed: int | None = None) -> None:
         """Set each reverse step's variance to the one that gives these rows the best bound.
@@ -176,7 +179,7 @@ class DDPM(DiffusionChain, Family):
             self, sampler, steps, ending, guidance=guidance, trajectory=trajectory
         )
         x = sampling.sample(self, n, context, seed, draw)
-        return x if trajectory else self.space.write(x)
+        return x if trajectory else self.space.write(x, draws=not mean)
 
     def prior(
         self,
@@ -262,7 +265,7 @@ class DDPM(DiffusionChain, Family):
         self, x_0: Any, t: Step, noise: Any, context: Any, least: int
     ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         x = self.space.read(x_0, "x_0")
-        self.space.check(x, "x_0", training=True)
+        self.space.check(x, "x_0", training=True, gaps=False)
         eps = self._states(noise, "noise")
         if len(eps) != len(x):
             raise ValueError(f"noise has {len(eps)} rows and x_0 has {len(x)}. Give each its own.")

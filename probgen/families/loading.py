@@ -13,6 +13,7 @@ from probgen.families.ddpm import BETAS, DDPM
 from probgen.families.vae import VAE, HierarchicalVAE
 from probgen.maths.precision import KeepsPrecision
 from probgen.maths.schedule import Schedule
+from probgen.space.table import Table
 
 FAMILIES: dict[str, Any] = {kind.family: kind for kind in (DDPM, VAE, HierarchicalVAE)}
 
@@ -45,6 +46,10 @@ def load(path: files.PathLike, *, device: Any = "cpu", **networks: Any) -> Famil
     model.to(choose_device(model, device), getattr(torch, contents["dtype"]))
     model.load_state_dict(tensors)
     model.space.columns, model.contexts.columns = contents["columns"], contents["context_columns"]
+    if contents.get("table"):  # Version 1 has no tables: its columns are all plain numbers.
+        model.space.set_table(Table.from_json(contents["table"]))
+    if contents.get("context_table"):
+        model.contexts.table = Table.from_json(contents["context_table"])
     return model.eval()
 
 

@@ -13,6 +13,8 @@ from torch import Tensor
 from probgen.maths.likelihoods import LOG_ROOT_2PI
 from probgen.maths.prediction import Blend
 
+LEAST_VARIANCE = 1e-12
+
 
 class Mixture(NamedTuple):
     """K parts in D dimensions."""
@@ -27,12 +29,12 @@ class Mixture(NamedTuple):
         variances, axes = torch.linalg.eigh(covariances)
         return cls((weights / weights.sum()).log(), means, axes, variances.clamp(min=0))
 
-    def log_parts(self, x: Tensor) -> Tensor:
-        """Return log p(x, k) for rows (N, D), with shape (N, K)."""
-        return self._weigh(self._along_axes(x, 1), self.variances)
+    def parts(self) -> "Parts":
+        covariances = self.axes * self.variances[:, None] @ self.axes.mT
+        return Parts(self.log_weights.exp(), self.means, covariances)
 
     def log_prob(self, x: Tensor) -> Tensor:
-        return self.log_parts(x).logsumexp(-1)
+        return self._weigh(self._along_axes(x, 1), self.variances).logsumexp(-1)
 
     def sample(self, n: int) -> Tensor:
         k = torch.multinomial(self.log_weights.exp(), n, replacement=True)
@@ -59,3 +61,26 @@ class Mixture(NamedTuple):
     def _weigh(self, offset: Tensor, spread: Tensor) -> Tensor:
         cells = offset.square() / spread + spread.log()
         return self.log_weights - cells.sum(-1) / 2 - offset.shape[-1] * LOG_ROOT_2PI
+
+
+class Parts(NamedTuple):
+    """A mixture by its covariances, as it is fitted and conditioned."""
+
+    weights: Tensor
+    means: Tensor
+    covariances: Tensor
+
+    def log_prob(self, x: Tensor) -> Tensor:
+        mixture = Mixture.of(*self)
+        mixture.variances.clamp_(min=LEAST_VARIANCE)
+        return torch.cat([mixture.log_prob(some) for some in x.split(512)])
+
+    def mapped(self, matrix: Tensor, shift: Tensor) -> "Parts":
+        """Return the law of x @ matrix + shift."""
+        return Parts(
+            self.weights, self.means @ matrix + shift, matrix.T @ self.covariances @ matrix
+        )
+
+    def within(self, kept: Tensor) -> "Parts":
+        """Return the law of the columns that a mask keeps."""
+        return Parts(self.weights, self.means[:, kept], self.covariances[:, kept][:, :, kept])

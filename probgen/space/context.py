@@ -1,6 +1,6 @@
 """What a conditional model is given with each row: a label, or covariates."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from probgen.checks import whole
-from probgen.space.arrays import as_tensor, check_finite
+from probgen.space.arrays import as_frame, as_tensor, check_finite, column_names
+from probgen.space.table import Table
 from probgen.space.units import Units
 
 
@@ -18,6 +19,7 @@ class ContextSpace(nn.Module):
     Attributes:
         width: The length of an encoded context, or 0 if the model is unconditional.
         flagged: Whether covariates end on a 1, so that all zeros can mean that none were given.
+        table: The types of given columns that are not all plain numbers.
     """
 
     def __init__(
@@ -35,6 +37,7 @@ class ContextSpace(nn.Module):
         self.width = (self.classes or self.context_dim or 0) + self.flagged
         self.units = Units((self.context_dim,)) if self.context_dim else None
         self.columns: list[str | int] | None = None
+        self.table: Table | None = None
 
     def read(self, context: Any, rows: int | None, *, check: bool = True) -> Tensor | None:
         """Return labels as (*batch, 1) or covariates as (*batch, width), in their own units.
@@ -54,7 +57,7 @@ class ContextSpace(nn.Module):
             raise ValueError(
                 f"This model is conditional. Pass context=: {wanted} for each row, or for all."
             )
-        given = as_tensor(context, "context", self.columns)
+        given = self._tensor(context)
         cells = self.context_dim or 1
         # One number per row needs no dim of its own.
         has_cell_dim = (
@@ -70,7 +73,7 @@ class ContextSpace(nn.Module):
                 f"the {rows} rows, or once for all of them."
             )
         if check:
-            check_finite(c, "context", self.columns)
+            check_finite(c, "context", None if self.table else self.columns)
             if self.classes and (bad := (c < 0) | (c >= self.classes) | (c != c.round())).any():
                 raise ValueError(
                     f"context holds {float(c[bad][0]):g}, but the model needs {wanted}. Number the "
@@ -82,7 +85,7 @@ class ContextSpace(nn.Module):
         """Like `read`, but with the context's own batch dims, which may be none."""
         if context is None or not self.width:
             return self.read(context, None)
-        given = as_tensor(context, "context", self.columns)
+        given = self._tensor(context)
         if self.classes or (self.context_dim == 1 and given.shape[-1:] != (1,)):
             given = given[..., None]
         if given.shape[-1:] != (self.context_dim or 1,):
@@ -93,8 +96,16 @@ class ContextSpace(nn.Module):
         self.read(given.reshape(-1, given.shape[-1]), None, check=check)
         return given
 
+    def _tensor(self, context: Any) -> Tensor:
+        if self.table is None or isinstance(context, Tensor):
+            return as_tensor(context, "context", self.columns)
+        found = _features(self.table, _frame(context, self.table.names))
+        return found[0] if len(found) == 1 else found
+
     @property
     def _wanted(self) -> str:
+        if self.table:
+            return f"the columns {self.table.names}"
         if self.classes:
             return f"a label from 0 to {self.width - 1}"
         return f"{self.context_dim} covariates"
@@ -113,7 +124,7 @@ class ContextSpace(nn.Module):
         """Set the covariates' units and names."""
         if self.units is not None:
             self.units.learn(c for c in batches if c is not None)
-            self.columns = columns
+            self.columns = self.table.names if self.table else columns
 
     def encode(self, c: Tensor | None, like: Tensor) -> Tensor | None:
         """Return what networks get, shape (*batch, width), with like's device and dtype."""
@@ -124,6 +135,61 @@ class ContextSpace(nn.Module):
             c = self.units.to_internal(c, like.dtype)
             return nn.functional.pad(c, (0, 1), value=1) if self.flagged else c
         return (c == torch.arange(self.width, device=like.device)).to(like.dtype)
+
+
+def infer_table(context: Any, types: Any = None) -> Table | None:
+    """Return the types of a context that holds text, dates or gaps, and None for plain numbers."""
+    if isinstance(context, Tensor):
+        return None
+    kinds = getattr(context, "dtypes", None)
+    if kinds is None and np.asarray(context).dtype.kind not in "OUSM":
+        return None
+    frame = (
+        context
+        if column_names(context)
+        else _frame(context, [getattr(context, "name", None) or "context"])
+    )
+    plain = all(kind.kind in "biuf" for kind in frame.dtypes) and frame.notna().all(axis=None)
+    return None if plain and not types else Table.infer(frame, types)
+
+
+def width_of(table: Table) -> int:
+    return sum(len(column.labels) or 1 + column.gaps for column in table.columns)
+
+
+def _frame(context: Any, names: list[str | int]) -> Any:
+    import pandas as pd
+
+    if isinstance(context, Mapping):
+        context = pd.DataFrame(context, None if any(map(np.ndim, context.values())) else [0])
+    frame = as_frame(context, names)
+    return (
+        pd.DataFrame(
+            np.array(context, object).reshape(-1, len(names)), columns=names
+        ).infer_objects()
+        if frame is None
+        else frame
+    )
+
+
+def _features(table: Table, frame: Any) -> Tensor:
+    """Return labels one-hot, all zero if missing, and numbers, with a flag if they may be."""
+    parts = []
+    for column, x in zip(
+        table.columns, torch.from_numpy(table.numbers(frame, "context")).T, strict=True
+    ):
+        if not column.gaps and x.isnan().any():
+            raise ValueError(
+                f"The given column {column.name!r} has a missing cell, and had none in training. "
+                "Fill it, or leave that row out."
+            )
+        if column.labels:
+            parts.append(x[:, None] == torch.arange(len(column.labels), device=x.device))
+        else:
+            parts.append(
+                torch.stack([x.nan_to_num(column.usual), x.isnan()], 1)[:, : 1 + column.gaps]
+            )
+    return torch.cat(parts, 1).double()
 
 
 def infer_options(context: Any) -> dict[str, int]:

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from probgen.maths.likelihoods import FixedUnits
 from probgen.maths.precision import KeepsPrecision
+from probgen.maths.tensors import sum_cells
 from probgen.maths.warp import interpolate
-
-_CHUNK_CELLS = 1 << 20
+from probgen.space.arrays import cell_name, in_pieces
 
 
 class Units(KeepsPrecision):
@@ -61,23 +61,29 @@ class Units(KeepsPrecision):
         An image, shape (C, H, W), gets one shift and scale per channel, since convolutions
         treat all pixels alike. Units that the likelihood fixes learn only the precision.
         """
-        n, bits = 0, 32
-        total, squares = torch.zeros_like(self.shift), torch.zeros_like(self.shift)
+        bits, origin = 32, torch.full_like(self.shift, math.nan)
+        n, total, squares = (torch.zeros_like(self.shift) for _ in range(3))
         for batch in batches:
             bits = max(bits, torch.finfo(batch.dtype).bits)
             if not self.learned:
                 break
-            for chunk in batch.detach().split(max(1, _CHUNK_CELLS // total.numel())):
+            for chunk in in_pieces(batch.detach()):
                 x = chunk.to(total)
                 if len(self.shape) == 3:
                     x = x.permute(0, 2, 3, 1).reshape(-1, self.shape[0], 1, 1)
-                if n == 0:
-                    # Sums about a value of the data's own: large offsets cancel first, and a
-                    # constant cell sums to exactly zero.
-                    origin = x[0]
+                    origin = origin[:, :1, :1]
+                # Sums about a value of the data's own: large offsets cancel first, and a
+                # constant cell sums to exactly zero.
+                if origin.isnan().any():
+                    first = x.isnan().byte().argmin(0, keepdim=True)
+                    origin = torch.where(origin.isnan(), x.take_along_dim(first, 0)[0], origin)
                 x = x - origin
-                n, total, squares = n + len(x), total + x.sum(0), squares + x.square().sum(0)
+                n = n + len(x) - x.isnan().sum(0)
+                total, squares = total + x.nansum(0), squares + x.square().nansum(0)
         if self.learned:
+            if (empty := n == 0).any():
+                cell = cell_name(empty.nonzero()[0].tolist(), None)
+                raise ValueError(f"The data has no value at all in {cell}. Leave it out.")
             scale = (squares / n - (total / n) ** 2).clamp(min=0).sqrt()
             if not scale.isfinite().all():
                 raise ValueError("The data's variance overflows float64. Rescale the data.")
@@ -104,19 +110,31 @@ class Units(KeepsPrecision):
     def to_internal(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         return (x if self._identity else self.whitened(self.warped(x))).to(dtype)
 
-    def to_data(self, internal: Tensor) -> Tensor:
+    def coloured(self, internal: Tensor) -> Tensor:
+        """Undo `whitened`, in float64."""
         x = internal.double()
-        if len(self.whitening):
-            x = x @ self.colouring + self.centre
-        if len(self.knots):
-            x = interpolate(x, *self.knots.flip(0))[0]
-        return torch.addcmul(self.shift, self.scale, x).to(self.dtype(internal))
+        return x @ self.colouring + self.centre if len(self.whitening) else x
 
-    def log_jacobian_at(self, x: Tensor) -> Tensor | float:
-        """Return what the log density of rows x gains from internal coordinates to the data's."""
-        if not len(self.knots):
-            return self.log_jacobian
-        return self.log_jacobian + interpolate(self._standard(x), *self.knots)[1].log().sum(-1)
+    def to_data(self, internal: Tensor) -> Tensor:
+        """Undo `to_internal`, in float64."""
+        x = self.coloured(internal)
+        x = interpolate(x, *self.knots.flip(0))[0] if len(self.knots) else x
+        return torch.addcmul(self.shift, self.scale, x)
+
+    def log_jacobian_at(self, x: Tensor, points: Tensor | None = None) -> Tensor | float:
+        """Return what the log density of rows x gains from internal coordinates to the data's.
+
+        Args:
+            points: Marks the cells that count, if not all do. The whitening's share always does.
+        """
+        total: Tensor | float = self.log_jacobian
+        if points is not None and self.learned:
+            total = total + sum_cells(self.log_unit * ~points, len(self.shape))
+        if len(self.knots):
+            total = total + sum_cells(
+                interpolate(self._standard(x), *self.knots)[1].log(), 1, points
+            )
+        return total
 
     def _standard(self, x: Tensor) -> Tensor:
         return (x.double() - self.shift) * self.inverse
@@ -128,10 +146,6 @@ class Units(KeepsPrecision):
     def dtype(self, internal: Tensor) -> torch.dtype:
         """Return the precision of results: the data's, or the model's if no data set the map."""
         return {32: torch.float32, 64: torch.float64}.get(self._bits, internal.dtype)
-
-    def off_constants(self, x: Tensor) -> Tensor:
-        """Mark the cells of x that should hold a constant and, even in float32, do not."""
-        return (self.scale == 0) & (x.float() != self.shift.float())
 
     def derive(self) -> None:
         """Refresh what follows from the stored buffers, so that hot paths need not ask them."""

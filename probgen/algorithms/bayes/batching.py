@@ -61,7 +61,9 @@ class Batcher:
                 self.slow_down()
         return _looped(function, values, generated, n)
 
-    def _mapped(self, function: Function, values: Values, generated: Values, n: int, random: bool) -> Values:
+    def _mapped(
+        self, function: Function, values: Values, generated: Values, n: int, random: bool
+    ) -> Values:
         factories = _FILLED if self.way == "filled" else _BLANK if random else ()
 
         def one(values: Values, generated: Values, zero: Tensor) -> Values:

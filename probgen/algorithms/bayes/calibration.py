@@ -113,7 +113,11 @@ def judge(ranks: dict[str, np.ndarray]) -> pd.DataFrame:
         cells = values.reshape(len(values), -1)
         folded = np.abs(2 * cells - 1)
         chances = kstest(np.hstack([cells, folded]), "uniform", axis=0).pvalue
-        rows[name] = (folded < 0.5).mean(), (folded < 0.9).mean(), min(1, chances.min() * len(chances))
+        rows[name] = (
+            (folded < 0.5).mean(),
+            (folded < 0.9).mean(),
+            min(1, chances.min() * len(chances)),
+        )
     return pd.DataFrame.from_dict(rows, "index", columns=["covered_50", "covered_90", "p_value"])
 
 

@@ -58,7 +58,10 @@ class Density(Target):
             self.work += (self.overhead + len(some) * self.width) * (0.4 if beta is None else 1)
         prior, likelihood, *gradients = map(torch.cat, zip(*parts, strict=True))
         impossible = ~(prior + likelihood).isfinite()
-        prior, likelihood = prior.masked_fill(impossible, 0), likelihood.masked_fill(impossible, -math.inf)
+        prior, likelihood = (
+            prior.masked_fill(impossible, 0),
+            likelihood.masked_fill(impossible, -math.inf),
+        )
         return Particles(u, prior, likelihood, *gradients)
 
     def values(self, u: Tensor) -> Values:

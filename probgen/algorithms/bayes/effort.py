@@ -45,7 +45,9 @@ class Result(NamedTuple):
         (chains, draws), (r_hat, ess, worst, cells) = self.runs.likelihood.shape, self.agreement
         found = [] if self.runs.finished else ["the run was cut short"]
         # Few draws of many cells exceed the usual 1.01 by chance, however well they mix.
-        if not r_hat <= max(1.01, 1 + (2 * chains + 4 * math.log(cells + 1)) / (chains * draws / 2)):
+        if not r_hat <= max(
+            1.01, 1 + (2 * chains + 4 * math.log(cells + 1)) / (chains * draws / 2)
+        ):
             found.append(f"R-hat is {r_hat:.3f} for {worst!r}")
         if not ess >= chains * min(100, draws / 5):
             found.append(f"the least effective sample size is {ess:.0f}")

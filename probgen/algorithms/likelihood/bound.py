@@ -20,7 +20,7 @@ def elbo(chain: Chain, x: Any, context: Any, samples: int | None, seed: int | No
     """Estimate each row's bound, in bounded working memory."""
     if samples is not None:
         samples = whole("samples", samples, 2)
-    method = _Steps(chain, samples) if isinstance(chain, DiffusionChain) else _Draws(chain, samples)
+    method = Steps(chain, samples) if isinstance(chain, DiffusionChain) else _Draws(chain, samples)
     return per_row(chain, x, context, seed, "bound", method, method.block // method.samples)
 
 
@@ -48,7 +48,7 @@ class _Draws:
         return _parts(mean[:, 0], mean[:, 1], mean[:, 2:], totals.var(0) / len(draws))
 
 
-class _Steps:
+class Steps:
     """A DDPM's bound: a weighted sum of single steps' costs, laid out in pairs.
 
     The two draws of a pair are independent and have the same mean, so their squared difference

@@ -29,12 +29,15 @@ def log_density(
     chain: DiffusionChain, x: Any, context: Any, samples: int | None, seed: int | None
 ) -> Estimate:
     """Estimate each row's log density, with an error that covers the solver and the trace."""
-    probes = PROBES if samples is None else whole("samples", samples, 2)
-    return per_row(chain, x, context, seed, "flow", _Flow(chain, probes), chunk_rows(chain) // 2)
+    return per_row(chain, x, context, seed, "flow", Flow(chain, samples), chunk_rows(chain) // 2)
 
 
-class _Flow:
-    def __init__(self, chain: DiffusionChain, probes: int) -> None:
+class Flow:
+    """Solves for the log density of internal rows."""
+
+    def __init__(self, chain: DiffusionChain, samples: int | None) -> None:
+        probes = PROBES if samples is None else whole("samples", samples, 2)
+        self.checked = False
         self.chain, self.probes, self.dim = chain, probes, chain.space.units.dim
         self.exact, self.moves = self.dim <= probes, dict[int, list[solvers.Move]]()
         free = chain.space.units.free
@@ -49,7 +52,6 @@ class _Flow:
         # it changes, which is not small for detail as fine as the first step's noise.
         traces = self._differentiate(x, moves[0], context, witness, 0)[1]
         unresolved = (math.asin(moves[0].at.noise) * traces[0].double()).square()
-        self._check_gradient(torch.randn_like(x), moves[len(moves) // 2], context)
         value, variance, change = (torch.empty_like(before) for _ in range(3))
         rows = torch.arange(len(x), device=x.device)
         for calls in CALLS[1:]:
@@ -64,6 +66,10 @@ class _Flow:
         error = change + unresolved + LEAST_ERROR_PER_CELL * self.dim
         return {"value": value, "stderr": (variance + error**2).sqrt()}
 
+    def quickly(self, x: Tensor, context: Tensor | None, calls: int = CALLS[0]) -> Tensor:
+        """Return the log density from one coarse solution, with no estimate of its error."""
+        return self._solve(x, context, self._signs(x), calls, self.probes)[0]
+
     def _solve(
         self, x: Tensor, context: Tensor | None, witness: Tensor, calls: int, fresh: int
     ) -> tuple[Tensor, Tensor, Tensor]:
@@ -72,6 +78,10 @@ class _Flow:
         if calls not in self.moves:
             options = {"to_data": False, "whole_steps": chain.whole_steps}
             self.moves[calls] = solvers.flow(chain.schedule, chain.table.reverse, calls, **options)
+        if not self.checked:
+            middle = self.moves[calls][len(self.moves[calls]) // 2]
+            self._check_gradient(torch.randn_like(x), middle, context)
+            self.checked = True
         state, volume = Walk(x), Walk(x.new_zeros((), dtype=torch.float64))
         for move in self.moves[calls]:
             velocity, traces = self._differentiate(state.x, move, context, witness, fresh)

@@ -41,7 +41,7 @@ def log_likelihood(
     def method(x: Tensor, context: Tensor | None) -> dict[str, Tensor]:
         prior, guide, likelihood = draw(x, context, samples)
         log_weights = likelihood + prior - guide
-        found = summary(log_weights, x.dtype)
+        found = summary(log_weights, chain.like.dtype)
         if not refine:
             return found
         # A mode that the guide misses leaves no trace in its weights, so scouts look for one.
@@ -51,8 +51,8 @@ def log_likelihood(
         bad = missed | ~((found["stderr"] <= GOOD_ERROR) & (found["pareto_k"] <= GOOD_K))
         if len(rows := bad.nonzero()[:, 0]):
             proposal = Proposal(chain, x[rows], take(context, rows))
-            log_weights = proposal.log_weights(max(samples, REFINED_SAMPLES))
-            for key, values in summary(log_weights, x.dtype).items():
+            _, log_weights = proposal.draw(max(samples, REFINED_SAMPLES))
+            for key, values in summary(log_weights, chain.like.dtype).items():
                 found[key][rows] = values
         return found
 

@@ -6,14 +6,17 @@ and Schmidt, 2019), which for a Gaussian posterior is a damped Newton's method. 
 precision and never correctness: the weights use the density that was really drawn from.
 """
 
+import copy
 import math
+from typing import Self
 
 import torch
 from pyro.distributions import MultivariateNormal, MultivariateStudentT
 from torch import Tensor
 
-from probgen.algorithms.chunks import chunk_rows, pieces
+from probgen.algorithms.chunks import chunk_rows, pieces, take
 from probgen.chains.learned import Densities, LearnedChain
+from probgen.maths.region import Cells
 
 # With few latents, several parts can find other modes and follow curves. With many, they cannot.
 FEW_LATENTS, PARTS = 8, 7
@@ -26,7 +29,7 @@ DEFENCE = 1 / 16
 class Proposal:
     """Parts with means (parts, N, L) and roots of their covariances (parts, N, L, L)."""
 
-    def __init__(self, chain: LearnedChain, x: Tensor, context: Tensor | None) -> None:
+    def __init__(self, chain: LearnedChain, x: Cells, context: Tensor | None) -> None:
         self.chain, self.x, self.context = chain, x, context
         self.size, self.chunk = sum(chain.latent_dims), max(1, chunk_rows(chain) // len(x))
         self.means, self.roots = self._start()
@@ -34,29 +37,33 @@ class Proposal:
             # The later rounds average, since curvature is noisy where there are many latents.
             self._improve(RATE if turn < QUICK_ROUNDS else 1 / (turn - QUICK_ROUNDS + 3))
 
-    def log_weights(self, samples: int) -> Tensor:
-        """Return log p(x, z) - log proposal(z) for about this many draws, shape (draws, N)."""
+    def of(self, rows: Tensor) -> Self:
+        """Return the proposal for some of the rows."""
+        some = copy.copy(self)
+        some.x, some.context = self.x[rows], take(self.context, rows)
+        some.means, some.roots = self.means[:, rows], self.roots[:, rows]
+        return some
+
+    def draw(self, samples: int) -> tuple[Tensor, Tensor]:
+        """Return about this many draws of the guide's noise, (draws, N, L), with their log weights."""
         guarded = math.ceil(DEFENCE * samples)
         each = (samples - 2 * guarded) // len(self.means)
         counts = self.means.new_tensor([guarded, guarded] + [each] * len(self.means))
         # Heavy tails waste more draws the more latents there are, so they get lighter.
         parts = MultivariateStudentT(4 + self.size, self.means, self.roots, validate_args=False)
 
-        def weigh(found: Densities) -> Tensor:
+        def weigh(found: Densities) -> tuple[Tensor, Tensor]:
             z, prior, guide, likelihood = (v.double() for v in found)
             sources = torch.cat([prior[:, None], guide[:, None], parts.log_prob(z[:, None])], 1)
-            return (
-                prior + likelihood - (sources + (counts / counts.sum()).log()[:, None]).logsumexp(1)
-            )
+            proposal = (sources + (counts / counts.sum()).log()[:, None]).logsumexp(1)
+            return found.z, prior + likelihood - proposal
 
-        weights = []
+        pairs = []
         for some in pieces(guarded, self.chunk):
-            weights += [weigh(self._draw(some.stop - some.start, flag)) for flag in (False, True)]
+            pairs += [weigh(self._draw(some.stop - some.start, flag)) for flag in (False, True)]
         for some in pieces(each, max(1, self.chunk // len(self.means))):
-            weights.append(
-                weigh(self._score(parts.sample((some.stop - some.start,)).flatten(0, 1)))
-            )
-        return torch.cat(weights)
+            pairs.append(weigh(self._score(parts.sample((some.stop - some.start,)).flatten(0, 1))))
+        return torch.cat([z for z, _ in pairs]), torch.cat([weights for _, weights in pairs])
 
     def _start(self) -> tuple[Tensor, Tensor]:
         """Put one part on the guide, and any others on promising draws of it and of the prior."""
@@ -110,4 +117,4 @@ class Proposal:
         return self.chain.densities(self.x, self.context, n, from_prior=from_prior, as_noise=True)
 
     def _score(self, z: Tensor) -> Densities:
-        return self.chain.densities(self.x, self.context, z.to(self.x.dtype), as_noise=True)
+        return self.chain.densities(self.x, self.context, z.to(self.chain.like), as_noise=True)

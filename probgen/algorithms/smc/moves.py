@@ -74,7 +74,9 @@ class CrankNicolson(Move):
             z = (1 - step**2).sqrt() * z + step * width * torch.randn_like(z)
             new = self.target.evaluate(self.centre + self._by_half(Factor.times, z))
             back = power * ((self.FREEDOM + z.square().sum(1)) / radius[:, 0]).log()
-            particles = self._accept(particles, new, new.density(beta) - particles.density(beta) + back)
+            particles = self._accept(
+                particles, new, new.density(beta) - particles.density(beta) + back
+            )
         self.cost = 0.4 * self.REPEATS
         return particles
 

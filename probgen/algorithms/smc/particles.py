@@ -23,8 +23,12 @@ class Particles(NamedTuple):
         return type(self)(self.u[index], self.prior[index], self.likelihood[index])
 
     def replaced(self, where: Tensor, others: Self) -> Self:
-        pairs = [(a, b) for a, b in zip(others, self, strict=True) if a is not None and b is not None]
-        return type(self)(*(torch.where(where.view(-1, *[1] * (a.ndim - 1)), a, b) for a, b in pairs))
+        pairs = [
+            (a, b) for a, b in zip(others, self, strict=True) if a is not None and b is not None
+        ]
+        return type(self)(
+            *(torch.where(where.view(-1, *[1] * (a.ndim - 1)), a, b) for a, b in pairs)
+        )
 
 
 class Target(ABC):

@@ -1,13 +1,12 @@
 """Fitting Gaussian mixtures to rows (N, D), in float64 on the CPU, with no hidden randomness."""
 
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from probgen.maths.likelihoods import LOG_ROOT_2PI
-from probgen.maths.mixture import Mixture
+from probgen.maths.mixture import LEAST_VARIANCE, Parts
 
 PARTS = (1, 2, 3, 5, 8, 16, 32, 64)
 # Copies of the single Gaussian with its variance multiplied, each with its least and most weight.
@@ -16,26 +15,8 @@ WIDENINGS = {2: (1e-3, 1.0), 9: (1e-5, 1e-3), 400: (1e-7, 1e-7)}
 # These cap the cost of fitting, as N * D^2, and that of the denoiser, as K * D.
 MOST_PRODUCTS = 24_000_000
 MOST_CELLS = 1024
-LEAST_VARIANCE = 1e-12
 # A part of fewer rows is dropped: its mean would put someone's row into the model's file.
 LEAST_ROWS = 4.5
-
-
-class Parts(NamedTuple):
-    weights: Tensor
-    means: Tensor
-    covariances: Tensor
-
-    def log_prob(self, x: Tensor) -> Tensor:
-        mixture = Mixture.of(*self)
-        mixture.variances.clamp_(min=LEAST_VARIANCE)
-        return torch.cat([mixture.log_prob(some) for some in x.split(512)])
-
-    def mapped(self, matrix: Tensor, shift: Tensor) -> "Parts":
-        """Return the law of x @ matrix + shift."""
-        return Parts(
-            self.weights, self.means @ matrix + shift, matrix.T @ self.covariances @ matrix
-        )
 
 
 def whitening(x: Tensor) -> Tensor:
@@ -53,7 +34,8 @@ def whitening(x: Tensor) -> Tensor:
     for train, held in folds(x, 10):
         squares += ((held - train.mean(0)) @ axes(train)).square().sum(0)
     variances = torch.from_numpy(isotonic_regression(squares.numpy() / len(x)).x)
-    return axes(x) * variances.clamp(min=LEAST_VARIANCE).rsqrt() @ axes(x).T
+    own = axes(x)
+    return own * variances.clamp(min=LEAST_VARIANCE).rsqrt() @ own.T
 
 
 def folds(x: Tensor, n: int) -> list[tuple[Tensor, Tensor]]:

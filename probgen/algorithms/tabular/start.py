@@ -1,13 +1,16 @@
 """Giving a table's DDPM its head start: warped and whitened units, and a mixture to correct."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from probgen.algorithms.tabular import mixtures, warps
 from probgen.chains.chain import Chain
 from probgen.chains.diffusion import DiffusionChain
-from probgen.maths.mixture import Mixture
+from probgen.maths.mixture import Mixture, Parts
 from probgen.maths.warp import interpolate
+from probgen.space.codes import LABEL_SHARE
 
 MOST_COLUMNS = 256
 LEAST_ROWS = 20
@@ -28,7 +31,8 @@ def shape_units(chain: Chain, x: Tensor, held_out: Tensor) -> None:
     if len(x) < LEAST_ROWS:
         return
     standard, held = _prepared(chain, x), _prepared(chain, held_out)
-    knots = warps.choose(standard[:, free])
+    # A warp would close up the margins of labels, so it is shown their whole intervals.
+    knots = warps.choose(_prepared(chain, x, label_share=1)[:, free])
     if knots is not None:
         line = torch.arange(knots.shape[-1], device="cpu").double().repeat(2, len(free), 1)
         line[:, free] = knots  # A constant column stays at 0.
@@ -51,7 +55,7 @@ def fit_base(chain: Chain, x: Tensor) -> None:
     found = mixtures.stacked(_prepared(chain, x)[:, free])
     means = found.means.new_zeros(len(found.means), len(free))
     means[:, free] = found.means
-    parts = mixtures.Parts(found.weights, means, _embedded(found.covariances, free))
+    parts = Parts(found.weights, means, _embedded(found.covariances, free))
     if len(units.whitening):
         parts = parts.mapped(units.whitening.cpu(), -(units.centre @ units.whitening).cpu())
     mixture = Mixture.of(*parts)
@@ -60,11 +64,13 @@ def fit_base(chain: Chain, x: Tensor) -> None:
     chain.base.set(mixture._replace(variances=mixture.variances.clamp(min=finest)))
 
 
-def _prepared(chain: Chain, x: Tensor) -> Tensor:
+def _prepared(chain: Chain, x: Tensor, label_share: float = LABEL_SHARE) -> Tensor:
     """Return up to MOST_ROWS of the rows, warped, in a fixed random order on the CPU."""
-    order = torch.randperm(len(x), generator=torch.Generator().manual_seed(0), device="cpu")
-    rows = x.detach()[order[:MOST_ROWS].to(x.device)]
-    return chain.space.units.warped(rows.to(chain.like.device)).cpu()
+    options: dict[str, Any] = {"generator": torch.Generator().manual_seed(0), "device": "cpu"}
+    order, device = torch.randperm(len(x), **options), chain.like.device
+    rows = x.detach()[order[:MOST_ROWS].to(x.device)].to(device)
+    u = torch.rand(rows.shape, dtype=torch.float64, **options).to(device)
+    return chain.space.units.warped(chain.space.coded(rows, u, label_share)).cpu()
 
 
 def _free(chain: Chain) -> Tensor:

@@ -31,7 +31,7 @@ def choose(x: Tensor) -> Tensor | None:
     """Return the knots (2, D, M) for standardised rows, or None if no warp is worth having."""
     dim = x.shape[1]
     blurs = BLURS if dim <= MOST_SEARCHED else BLURS[-1:]
-    candidates = [_candidates(column.numpy(), blurs) for column in x[:100_000].T]
+    candidates = [_candidates(column.numpy(), blurs) for column in x.T]
     judge = _Judge(x[: max(2 * dim, min(10_000, 2_000_000 // dim**2))], len(x))
 
     starts = [[_IDENTITY] * dim, *map(list, zip(*candidates, strict=True))]

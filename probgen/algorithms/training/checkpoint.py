@@ -51,9 +51,8 @@ class Checkpoint:
         return None if self.saved is None else self.saved[0]["seed"]
 
     def restore_model(self, chain: Chain, steps: int | None) -> None:
-        """Load the saved weights and units, if any. This comes before any row is mapped."""
-        if self.saved is None:
-            return
+        """Load the saved weights and units. This comes before any row is mapped."""
+        assert self.saved is not None
         contents, tensors = self.saved
         if steps is not None and steps < (done := contents["history"]["steps"]):
             raise ValueError(
@@ -117,8 +116,9 @@ def _model_digest(chain: Chain) -> str:
     weights = [
         (name, p.shape, str(p.dtype), p.requires_grad) for name, p in chain.named_parameters()
     ]
+    tables = [part.table and part.table.to_json() for part in (chain.space, chain.contexts)]
     betas = {"betas": chain.schedule.betas} if isinstance(chain, DiffusionChain) else {}
-    return files.digest(json.dumps([chain.options, weights]), betas)
+    return files.digest(json.dumps([chain.options, weights, tables]), betas)
 
 
 def _data_digest(source: Source) -> str:

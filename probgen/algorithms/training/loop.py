@@ -1,6 +1,7 @@
 """`fit`: checking its options, and driving a run to its end."""
 
 import math
+import sys
 import time
 import warnings
 from collections.abc import Iterator
@@ -22,6 +23,7 @@ from probgen.algorithms.training.optimizer import default_rate
 from probgen.algorithms.training.preparing import (
     choose_batch_size,
     choose_objective,
+    fill_gaps,
     hold_out,
     learn_from_data,
     loss_offsets,
@@ -65,7 +67,7 @@ def fit(
     """Train a model in place, and leave it with the averaged weights that validated best.
 
     Args:
-        data: A tensor, array or numeric DataFrame, rows first, or a DataLoader of x or
+        data: A tensor, array or DataFrame, rows first and with NaN in any gaps, or a DataLoader of x or
             (x, context).
         context: A label or covariates, one per row or one for all.
         validation: Rows to validate on (with contexts, a pair), or the share of the data to hold
@@ -103,6 +105,10 @@ def fit(
     seed = None if seed is None else check_seed(seed)
     target = choose_device(model, device)
 
+    if learn_units and model.untrained and not model.space.units.is_set:
+        model.space.infer_table(data)
+    if progress and model.space.table is not None:
+        tqdm.write(str(model.space.table), sys.stderr)
     source = open_source(model, data, context, transform, "data")
     train, held = hold_out(source, validation, steps is not None or max_seconds is not None)
     saver = None
@@ -117,6 +123,7 @@ def fit(
         seed = int(torch.randint(2**62, (), device="cpu"))
 
     with seeded(seed, target):
+        fill_gaps(train, held)
         # Before the units are set, so that bad validation rows leave the model as it was.
         held_out = held.gather(MOST_HELD_OUT if held is train else math.inf)
         if saver is not None and saver.saved is not None:

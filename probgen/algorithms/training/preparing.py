@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from probgen.algorithms.gaps.filling import Filler
 from probgen.algorithms.tabular import start
 from probgen.algorithms.training.objectives import (
     Objective,
@@ -13,6 +14,8 @@ from probgen.algorithms.training.objectives import (
     WeightedObjective,
 )
 from probgen.algorithms.training.sources import (
+    MOST_HELD_OUT,
+    ArraySource,
     Rows,
     Source,
     open_source,
@@ -64,6 +67,27 @@ def hold_out(source: Source, validation: Any, limited: bool) -> tuple[Source, So
     return train, held or train
 
 
+def fill_gaps(train: Source, held: Source) -> None:
+    """Complete a diffusion's rows, from a mixture that has seen only those to be trained on."""
+    holed = [s for s in dict.fromkeys([train, held]) if isinstance(s, ArraySource) and s.gaps]
+    if holed and not train.chain.takes_regions:
+        filler = Filler(train.chain, *train.gather(start.MOST_ROWS))
+        for source in holed:
+            source.fill(filler)
+
+
+def set_up(model: Chain, data: Any, context: Any) -> None:
+    """Give a model all that `from_data` does: its units, from rows that it need not yet take."""
+    source = ArraySource(model, data, context, None, "data", checked=False)
+    model.space.learn((x for x, _ in source.once()), source.columns)
+    if start.wants_start(model):
+        train, held = source.split(None)
+        fill_gaps(train, held or train)
+        rows = train.gather(start.MOST_ROWS)[0]
+        start.shape_units(model, rows, held.gather()[0] if held else rows[:0])
+    model.contexts.learn((c for _, c in source.once()), source.context_columns)
+
+
 def learn_from_data(model: Chain, source: Source, train: Source, held_out: torch.Tensor) -> None:
     """Set whatever units are not yet set, and give a table's DDPM its mixture."""
     unset = not model.space.units.is_set
@@ -90,13 +114,18 @@ def loss_offsets(goal: Objective, train: Source, held_out: Rows) -> tuple[float,
     """Return minus the mean log Jacobian of the training rows, and of the held-out ones."""
     if not goal.in_nats:
         return 0.0, 0.0
-    units = goal.chain.space.units
+    space = goal.chain.space
 
     def offset(x: torch.Tensor) -> float:
-        gain = units.log_jacobian_at(x.to(units.shift.device))
+        x = x.to(goal.chain.like.device)
+        gain = space.log_jacobian(
+            x, None if goal.chain.takes_regions or not space.intervals else 0.5
+        )
         return -gain if isinstance(gain, float) else -float(gain.mean())
 
     if not goal.internal:  # Pyro's loss is in the data's units already.
         return 0.0, offset(held_out[0])
-    rows = train.gather(start.MOST_ROWS)[0] if len(units.knots) else held_out[0][:1]
-    return offset(rows), offset(held_out[0])
+    varies = len(space.units.knots) or space.codes or train.gaps
+    return offset(train.gather(MOST_HELD_OUT)[0] if varies else held_out[0][:1]), offset(
+        held_out[0]
+    )

@@ -13,14 +13,19 @@ from torch import Tensor
 from torch.utils.data import DataLoader, RandomSampler, SequentialSampler, Subset
 
 from probgen.algorithms.chunks import take
+from probgen.algorithms.gaps.filling import Filler
 from probgen.chains.chain import Chain
-from probgen.space.arrays import check_finite, column_names
+from probgen.space.arrays import PIECE_CELLS, check_finite, column_names, floats, in_pieces
 
-Rows = tuple[Tensor, Tensor | None]  # Data and contexts.
+Rows = tuple[Any, Tensor | None]  # Data, as a tensor or a VAE's `Region`, and contexts.
 Transform = Callable[[Tensor], Any]
 
 HELD_OUT_SHARE = 0.1
 MOST_HELD_OUT = 4096
+# Up to this many float32 numbers are mapped once and kept. Larger data are read batch by batch.
+MOST_MAPPED = 1 << 26
+# Rows with gaps are completed several times over, up to about this many in all.
+MOST_COPIES, FILLED_ROWS = 32, 200_000
 
 
 class Source(ABC):
@@ -28,6 +33,7 @@ class Source(ABC):
 
     columns: list[str | int] | None = None
     context_columns: list[str | int] | None = None
+    gaps = False  # Whether it is known to have missing cells.
 
     def __init__(self, chain: Chain, transform: Transform | None, what: str) -> None:
         self.chain, self.transform, self.what = chain, transform, what
@@ -57,7 +63,8 @@ class Source(ABC):
     def _prepared(self, x: Tensor) -> Tensor:
         if self.transform is not None:
             x = self.chain.space.read(self.transform(x), "What transform returned")
-        self.chain.space.check(x, self.what, training=True)
+        gaps = self.gaps or self.chain.takes_regions
+        self.chain.space.check(x, self.what, training=True, gaps=gaps)
         return x
 
     def _mapped(self, rows: Rows, internal: bool) -> Rows:
@@ -65,27 +72,46 @@ class Source(ABC):
 
 
 class ArraySource(Source):
-    """Rows in memory. `index` says which of them are this source's, so none are copied."""
+    """Rows in memory, or in a memory map. `index` says which are this source's, so none is copied.
+
+    Attributes:
+        fills: For a diffusion, completions of the rows with gaps, (rows with gaps, copies, D).
+        slots: Each row's place in `fills`, or -1.
+    """
 
     def __init__(
-        self, chain: Chain, data: Any, context: Any, transform: Transform | None, what: str
+        self,
+        chain: Chain,
+        data: Any,
+        context: Any,
+        transform: Transform | None,
+        what: str,
+        *,
+        checked: bool = True,
     ) -> None:
         super().__init__(chain, transform, what)
         self.columns, self.context_columns = column_names(data), column_names(context)
-        self.x = chain.space.read(data, what).detach()
-        check_finite(self.x, what, chain.space.columns or self.columns)
-        if transform is None:
-            chain.space.likelihood.check(self.x, training=True)
+        self.x = chain.space.read(data, what, convert=False).detach()
+        self.gaps = check_finite(self.x, what, chain.space.columns or self.columns, gaps=True)
+        if transform is None and checked:
+            chain.space.check(self.x, what, training=True)
         context = chain.contexts.read_rows(context, len(self.x))
         self.context = None if context is None else context.detach().to(self.x.device)
         self.index: Tensor | None = None
+        self.fills: Tensor | None = None
 
     def once(self) -> Iterator[Rows]:
-        if self.index is None and self.transform is None:
-            yield self.x, self.context
-            return
-        for index in self._own().split(1024):
-            yield self._rows(index)
+        size = 1024 if self.transform else max(1, PIECE_CELLS // self.x[0].numel())
+        return map(self._rows, self._own().split(size))
+
+    def fill(self, filler: Filler) -> None:
+        own = self._own()
+        holed = torch.cat([i[self.x[i].isnan().any(1)] for i in own.split(1 << 16)])
+        if len(holed):
+            copies = min(MOST_COPIES, math.ceil(FILLED_ROWS / len(holed)))
+            self.slots = torch.full((len(self.x),), -1, device=own.device)
+            self.slots[holed] = torch.arange(len(holed), device=own.device)
+            self.fills = filler(self.x[holed], take(self.context, holed), copies)
 
     def gather(self, most: float = math.inf) -> Rows:
         own = self._own()
@@ -101,19 +127,31 @@ class ArraySource(Source):
         return self._subset(train), self._subset(held)
 
     def batches(self, size: int, seed: int, start: int, *, internal: bool) -> Iterator[Rows]:
-        if self.transform is not None or not internal:
+        chain, cells = self.chain, self.x.numel()
+        regions = self.gaps or chain.space.intervals
+        # A diffusion gets new points of its intervals and gaps in every batch.
+        fixed = self.transform is None and (chain.takes_regions or not regions)
+        if not (fixed and internal and cells * (6 if regions else 1) <= MOST_MAPPED):
             indices = shuffled(self._own(), size, seed, start)
-            return (self._mapped(self._rows(index), internal) for index in indices)
+            return (self._mapped(self._rows(index, at_random=True), internal) for index in indices)
         # Map and move everything once, so that a batch is a single lookup.
-        x, context = to_internal(self.chain, (self.x, self.context))
-        indices = shuffled(self._own().to(x.device), size, seed, start)
+        context = chain.contexts.encode(self.context, chain.like)
+        indices = shuffled(self._own().to(chain.like.device), size, seed, start)
+        if regions:
+            boxes = chain.internal(floats(self.x))
+            return ((boxes[index], take(context, index)) for index in indices)
+        x = torch.cat([chain.internal(rows) for rows in in_pieces(self.x)])
         return ((x.index_select(0, index), take(context, index)) for index in indices)
 
     def _own(self) -> Tensor:
         return torch.arange(len(self.x), device=self.x.device) if self.index is None else self.index
 
-    def _rows(self, index: Tensor) -> Rows:
-        x = self.x.index_select(0, index)
+    def _rows(self, index: Tensor, *, at_random: bool = False) -> Rows:
+        x = floats(self.x.index_select(0, index))
+        if self.fills is not None:
+            slots, copies = self.slots[index], self.fills.shape[1]
+            which = torch.randint_like(slots, copies) if at_random else 0
+            x = torch.where(slots[:, None] < 0, x, self.fills[slots, which])
         return x if self.transform is None else self._prepared(x), take(self.context, index)
 
     def _subset(self, index: np.ndarray) -> "ArraySource":

@@ -1,0 +1,1 @@
+"""Rows with missing cells, and cells that are intervals: training, scoring and imputing."""

@@ -1,0 +1,187 @@
+"""Drawing missing cells given the rest of their row, by weighing candidates and resampling them."""
+
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from probgen.algorithms.chunks import chunk_rows, pieces, take
+from probgen.algorithms.gaps.filling import fillable
+from probgen.algorithms.gaps.inpainting import inpaint
+from probgen.algorithms.gaps.proposals import StandIn
+from probgen.algorithms.likelihood.flow import Flow
+from probgen.algorithms.likelihood.proposals import Proposal
+from probgen.chains.chain import Chain
+from probgen.chains.diffusion import DiffusionChain
+from probgen.chains.learned import LearnedChain
+from probgen.chains.observation import log_likelihood
+from probgen.checks import whole
+from probgen.maths.weights import effective_size, resample
+from probgen.seeding import seeded
+from probgen.space.arrays import as_frame, select
+
+# Candidates are added until they are worth this many, and half of the draws asked for.
+LEAST_EFFECTIVE = 8
+MOST_ROUNDS = 12
+# A pilot of this many rows and candidates finds out whether a stand-in needs weights at all.
+PILOT = 24
+# It does not if they would move no mean by a tenth of a standard deviation (Cauchy-Schwarz).
+NEGLIGIBLE = 0.01
+WEIGHING_CALLS = 16
+
+# Given the places of some rows and a number, returns about that many candidates for each, (N, n, ...),
+# with their log weights, (N, n).
+Candidates = Callable[[Tensor, int], tuple[Tensor, Tensor]]
+
+
+def impute(chain: Chain, data: Any, context: Any, draws: int, seed: int | None) -> Any:
+    """Return completions of the data: shape (draws, *data.shape), or a list of DataFrames."""
+    draws = whole("draws", draws)
+    x, context = chain.read(data, context)
+    found = x.detach().expand(draws, *x.shape).clone()
+    rows = x.isnan().flatten(1).any(1).nonzero()[:, 0]
+    if len(rows):
+        given, device = x[rows].detach(), chain.like.device
+        with seeded(seed, device), torch.inference_mode(False), chain.mode(training=False):
+            drawn = _draw(chain, given.to(device), take(context, rows.cpu()), draws).to(x)
+        found[:, rows] = torch.where(given.isnan(), drawn.transpose(0, 1), given)
+    if not found.isfinite().all():
+        raise ValueError(
+            "Some draws are NaN, because the networks' output is. Check that the observed cells are "
+            "in the units that the model was built for."
+        )
+    frame = as_frame(data, chain.space.columns)
+    if frame is None:
+        return found.squeeze(-1) if getattr(data, "ndim", None) == 1 else found
+    return [_filled(chain, frame, one) for one in found]
+
+
+def _draw(chain: Chain, x: Tensor, context: Tensor | None, draws: int) -> Tensor:
+    """Return (N, draws, *shape) in the data's units. Only the missing cells mean anything."""
+    encoded = chain.contexts.encode(context, chain.like)
+    if isinstance(chain, LearnedChain):
+        method, block = _Latents(chain), chunk_rows(chain) // 32
+    elif isinstance(chain, DiffusionChain) and fillable(chain):
+        method, block = _Points(chain, x, context), 8 * chunk_rows(chain) // max(draws, 16)  # type: ignore[assignment]
+    else:
+        assert isinstance(chain, DiffusionChain)
+        return inpaint(chain, x, encoded, draws)
+    parts = [method(x[some], take(encoded, some), draws) for some in pieces(len(x), max(1, block))]
+    found, effective = map(torch.cat, zip(*parts, strict=True))
+    if poor := int((effective < min(4, 1 + draws / 2)).sum()):
+        warnings.warn(
+            f"The draws for {poor} of {len(x)} rows rest on very few candidates, and vary too "
+            "little. Those rows are probably unlike any that the model was trained on.",
+            stacklevel=4,
+        )
+    return found
+
+
+def _resampled(candidates: Candidates, rows: Tensor, n: int, draws: int) -> tuple[Tensor, Tensor]:
+    """Return draws for each row, and what its candidates were worth."""
+    points, log_weights = candidates(rows, n)
+    blank = torch.zeros_like(points), torch.full_like(log_weights, -math.inf)
+    for _ in range(MOST_ROUNDS):
+        short = rows[~(effective_size(log_weights) >= max(LEAST_EFFECTIVE, draws / 2))]
+        if len(short) == 0:
+            break
+        more, weights = (v.clone() for v in blank)
+        more[short], weights[short] = candidates(short, n)
+        points, log_weights = torch.cat([points, more], 1), torch.cat([log_weights, weights], 1)
+    picked = resample(log_weights.nan_to_num(-math.inf), draws)
+    # In any order, so that neighbouring draws are not more alike than others.
+    picked = picked.gather(1, torch.rand(picked.shape, device=picked.device).argsort(1))
+    return points.take_along_dim(picked[..., None], 1), effective_size(log_weights).nan_to_num(0)
+
+
+class _Latents:
+    """A VAE's latents given the observed cells, from which its decoder draws the others."""
+
+    def __init__(self, chain: LearnedChain) -> None:
+        self.chain = chain
+
+    def __call__(self, x: Tensor, context: Tensor | None, draws: int) -> tuple[Tensor, Tensor]:
+        chain, region = self.chain, self.chain.internal(x)
+        proposal = Proposal(chain, region, context)
+
+        def candidates(rows: Tensor, n: int) -> tuple[Tensor, Tensor]:
+            noise, log_weights = proposal.of(rows).draw(n)
+            return noise.transpose(0, 1), log_weights.T
+
+        n = max(256, 2 * draws)
+        noise, effective = _resampled(candidates, torch.arange(len(x), device=x.device), n, draws)
+        found = [
+            chain.p_data(chain.lowest(region, context, some.to(chain.like)), context).sample()
+            for some in noise.transpose(0, 1).split(proposal.chunk)
+        ]
+        return torch.cat(found).transpose(0, 1), effective
+
+
+class _Points:
+    """A stand-in's exact conditional draws, weighted by the diffusion's density over its own."""
+
+    def __init__(self, chain: DiffusionChain, x: Tensor, context: Tensor | None) -> None:
+        self.chain, self.stand_in = chain, StandIn(chain, context)
+        self.flow = Flow(chain, max(2, chain.space.units.dim))
+        some = slice(None, None, math.ceil(len(x) / PILOT))
+        encoded = chain.contexts.encode(take(context, some), chain.like)
+        log_weights = self._weighed(x[some], encoded, PILOT * max(1, 4 // len(x)))[1]
+        self.mismatch = float((log_weights.shape[1] / effective_size(log_weights)).mean()) - 1
+
+    def __call__(self, x: Tensor, context: Tensor | None, draws: int) -> tuple[Tensor, Tensor]:
+        if self.mismatch < NEGLIGIBLE:
+            points, effective = self.stand_in(x, context, draws).x, x.new_full((len(x),), math.inf)
+        else:
+            points, effective = _resampled(
+                lambda rows, n: self._weighed(x[rows], take(context, rows), n),
+                torch.arange(len(x), device=x.device),
+                max(3 * LEAST_EFFECTIVE // 2, draws),
+                draws,
+            )
+        return self.chain.space.to_data(points), effective
+
+    def _weighed(self, x: Tensor, context: Tensor | None, n: int) -> tuple[Tensor, Tensor]:
+        points, offset, _ = self.stand_in(x, context, n)
+        flat = points.flatten(0, 1).to(self.chain.like)
+        given = None if context is None else context.repeat_interleave(n, 0)
+        parts = pieces(len(flat), chunk_rows(self.chain) // 2)
+        found = torch.cat([self._log_density(flat[some], take(given, some)) for some in parts])
+        return points, found.view(offset.shape) + offset
+
+    def _log_density(self, x: Tensor, context: Tensor | None) -> Tensor:
+        """Return the flow's log density, or the log of an unbiased estimate of the chain's."""
+        chain = self.chain
+        if chain.flows:
+            return self.flow.quickly(x, context, WEIGHING_CALLS)
+        z, total = None, x.new_zeros(len(x), dtype=torch.float64)
+        for level in range(chain.depth, 0, -1):
+            p = chain.p_top() if z is None else chain.p_level(level, z, context)
+            q = chain.q_level(level, z, x, context)
+            z = q.sample()
+            total += p.log_prob(z) - q.log_prob(z)
+        assert z is not None
+        return total + log_likelihood(chain.space, x, *chain.p_data(z, context).internal)
+
+
+def _filled(chain: Chain, frame: Any, x: Tensor) -> Any:
+    """Return a copy of a user's frame with its gaps filled, and every other cell as it was."""
+    import pandas as pd
+
+    names = chain.space.columns or frame.columns.tolist()
+    drawn, result = pd.DataFrame(chain.space.write(x)), frame.copy()
+    for i, values in enumerate(select(frame, names, "x")):
+        if not (gaps := values.isna().to_numpy()).any():
+            continue
+        column = drawn.iloc[:, i].set_axis(frame.index)
+        if values.dtype.kind == "f" and column.dtype.kind in "iuf":
+            column = column.astype(values.dtype)
+        if column.dtype == values.dtype or gaps.all():
+            result[values.name] = column.where(gaps, values) if not gaps.all() else column
+        else:
+            result[values.name] = (
+                column.astype(object).where(gaps, values.astype(object)).infer_objects()
+            )
+    return result

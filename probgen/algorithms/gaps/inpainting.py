@@ -1,0 +1,59 @@
+"""Missing cells of rows too large to weigh, such as images, by annealed Gibbs sampling.
+
+At each level of noise, the observed cells are noised to match, and the state goes one step down and
+back up several times (Lugmayr et al., 2022). That tends to the right conditional as the repeats
+grow. With few, draws follow the observed cells less closely than they should.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from probgen.algorithms.chunks import chunk_rows, pieces, take
+from probgen.chains.diffusion import DiffusionChain
+from probgen.chains.observation import Observation
+from probgen.maths import solvers
+
+# Levels and repeats, for rows of fewer than LARGE cells and for the others.
+SMALL_PLAN, LARGE_PLAN = (100, 16), (50, 5)
+LARGE = 512
+
+
+def inpaint(chain: DiffusionChain, x: Tensor, context: Tensor | None, draws: int) -> Tensor:
+    """Return (N, draws, *shape) in the data's units."""
+    levels, repeats = LARGE_PLAN if math.prod(chain.shape) >= LARGE else SMALL_PLAN
+    path = solvers.even_steps(chain.depth, min(levels, chain.depth))
+    moves = solvers.ancestral(chain.schedule, chain.table.reverse, path)
+    repeats = repeats * levels // len(moves)
+    row = torch.arange(len(x), device=x.device).repeat_interleave(draws)
+    found = [
+        _walk(chain, moves, repeats, chain.internal(x[row[some]]), take(context, row[some]))
+        for some in pieces(len(row), chunk_rows(chain))
+    ]
+    return torch.cat(found).unflatten(0, (len(x), draws))
+
+
+def _walk(
+    chain: DiffusionChain,
+    moves: list[solvers.Move],
+    repeats: int,
+    x: Tensor,
+    context: Tensor | None,
+) -> Tensor:
+    missing, state = x.isnan(), torch.randn_like(x)
+    for move, below in zip(moves, [*moves[1:], None], strict=True):
+        for turn in range(repeats if below else 1):
+            if turn and below:
+                kept = move.at.signal / below.at.signal
+                state = kept * state + math.sqrt(1 - kept**2) * torch.randn_like(x)
+            state = torch.where(
+                missing, state, move.at.signal * x + move.at.noise * torch.randn_like(x)
+            )
+            output, share = chain.outputs(state, move.t, context, move.at)
+            mean = move.keep * state + move.gains[0] * chain.clipped(output, state, move.at)
+            scale = move.scale * (
+                x.new_ones(()) if share is None else (share * move.widen / 2).exp()
+            )
+            state = mean + scale * torch.randn_like(x)
+    return Observation(chain.space, mean, scale.log()).sample()

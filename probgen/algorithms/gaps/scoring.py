@@ -1,0 +1,89 @@
+"""A diffusion's score for rows that are boxes, from its score at points within them."""
+
+import math
+from typing import Any
+
+from torch import Tensor
+
+from probgen.algorithms.chunks import chunk_rows, take
+from probgen.algorithms.gaps.filling import check_fillable, fillable
+from probgen.algorithms.gaps.proposals import Evenly, StandIn
+from probgen.algorithms.likelihood import bound, flow
+from probgen.algorithms.likelihood.estimate import Estimate, per_row
+from probgen.chains.chain import Chain
+from probgen.chains.diffusion import DiffusionChain
+from probgen.checks import whole
+from probgen.space.arrays import has_gaps
+
+BOUND_POINTS = 8
+# A row gets more points while its error is above GOOD_ERROR.
+FLOW_POINTS = (4, 16, 64)
+GOOD_ERROR = 0.15
+
+
+def elbo(chain: Chain, x: Any, context: Any, samples: int | None, seed: int | None) -> Estimate:
+    """Bound each row's log-likelihood. By Jensen's inequality, a mean over points is a bound too."""
+    x = chain.space.read(x)
+    if not isinstance(chain, DiffusionChain) or not chain.space.is_region(x):
+        return bound.elbo(chain, x, context, samples, seed)
+    total = bound.Steps(chain, None).samples if samples is None else whole("samples", samples, 2)
+    steps = bound.Steps(chain, max(2, total // BOUND_POINTS))
+    propose = _stand_in(chain, x, context) if has_gaps(x) else Evenly(chain)
+
+    def method(x: Tensor, context: Tensor | None) -> dict[str, Tensor]:
+        points, offset, shared = propose(x, context, BOUND_POINTS)
+        found = steps(*_flat(chain, points, context))
+        found = {key: v.unflatten(0, offset.shape) for key, v in found.items()}
+        for key in ("value", "reconstruction"):
+            found[key] = found[key] + offset
+        stderr = (found["value"].var(1) / BOUND_POINTS + shared).sqrt()
+        return {key: v.mean(1) for key, v in found.items()} | {"stderr": stderr}
+
+    block = steps.block // (steps.samples * BOUND_POINTS)
+    return per_row(chain, x, context, seed, "bound", method, block, internal=False)
+
+
+def flow_likelihood(
+    chain: DiffusionChain, x: Any, context: Any, samples: int | None, seed: int | None
+) -> Estimate:
+    """Integrate the flow's density over each row's box."""
+    x = chain.space.read(x)
+    if not chain.space.is_region(x):
+        return flow.log_density(chain, x, context, samples, seed)
+    solver = flow.Flow(chain, samples)
+    propose = _stand_in(chain, x, context) if has_gaps(x) or fillable(chain) else Evenly(chain)
+
+    def integrate(x: Tensor, context: Tensor | None, n: int) -> tuple[Tensor, ...]:
+        points, offset, shared = propose(x, context, n)
+        quick = solver.quickly(*_flat(chain, points, context)).view(offset.shape)
+        value = (quick + offset).logsumexp(1) - math.log(n)
+        spread = (quick + offset - value[:, None]).exp().var(1)
+        # A few points may agree by chance, so no row is taken to be far better than is usual.
+        variance = spread.maximum(spread.median() / 2) / n + shared
+        return value, variance, points[:, 0].to(chain.like), quick[:, 0]
+
+    def method(x: Tensor, context: Tensor | None) -> dict[str, Tensor]:
+        value, variance, first, quick = integrate(x, context, FLOW_POINTS[0])
+        for n in FLOW_POINTS[1:]:
+            for rows in (variance > GOOD_ERROR**2).nonzero()[:, 0].split(max(1, 4 * block // n)):
+                if len(rows):
+                    value[rows], variance[rows], *_ = integrate(x[rows], take(context, rows), n)
+        # The solver's error is much the same throughout a box, so one point corrects it.
+        fine = solver(first, context)
+        change = fine["value"] - quick
+        stderr = (variance + fine["stderr"] ** 2 + change**2).sqrt()
+        return {"value": value + change, "stderr": stderr}
+
+    block = chunk_rows(chain) // FLOW_POINTS[0]
+    return per_row(chain, x, context, seed, "flow", method, block, internal=False)
+
+
+def _stand_in(chain: DiffusionChain, x: Tensor, context: Any) -> StandIn:
+    check_fillable(chain, "score")
+    return StandIn(chain, chain.contexts.read_rows(context, len(x)))
+
+
+def _flat(chain: Chain, points: Tensor, context: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    n = points.shape[1]
+    repeated = None if context is None else context.repeat_interleave(n, 0)
+    return points.flatten(0, 1).to(chain.like), repeated

@@ -1,0 +1,66 @@
+"""A DataFrame's columns, matched by name and turned into numbers and back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from probgen.space.arrays import column_names, select
+from probgen.space.columns import Column
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+
+@dataclass
+class Table:
+    """The columns that a model has, and the names of those left out, each with the reason."""
+
+    columns: list[Column]
+    left_out: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def infer(cls, frame: "DataFrame", types: Any = None) -> Self:
+        from probgen.space.inferring import infer  # It imports pandas.
+
+        return cls(*infer(frame.set_axis(column_names(frame) or [], axis=1), types))
+
+    @classmethod
+    def from_json(cls, contents: dict[str, Any]) -> Self:
+        return cls([Column(**column) for column in contents["columns"]], contents["left_out"])
+
+    def to_json(self) -> dict[str, Any]:
+        return {"columns": [c.to_json() for c in self.columns], "left_out": self.left_out}
+
+    @property
+    def names(self) -> list[str | int]:
+        return [column.name for column in self.columns]
+
+    def __str__(self) -> str:
+        lines = [(str(c.name), f"{c}{', with gaps' * c.gaps}") for c in self.columns]
+        lines += [(name, f"left out: {reason}") for name, reason in self.left_out.items()]
+        width = max(len(name) for name, _ in lines)
+        return "\n".join(f"{name:{width}}  {facts}" for name, facts in lines)
+
+    def numbers(self, frame: "DataFrame", what: str) -> np.ndarray:
+        """Return the table's columns as an array, in float32 if that is what they all are."""
+        found = select(frame, self.names, what)
+        single = all(values.dtype == np.float32 for values in found)
+        x = np.empty((len(frame), len(found)), np.float32 if single else np.float64)
+        for i, (column, values) in enumerate(zip(self.columns, found, strict=True)):
+            x[:, i] = column.numbers(values)
+        return x
+
+    def frame(self, x: np.ndarray, *, draws: bool = True) -> "DataFrame":
+        """Return numbers as a DataFrame. Means, which are not draws, keep their fractions."""
+        import pandas as pd
+
+        def values(column: Column, numbers: np.ndarray) -> pd.Series:
+            fractional = not draws and column.kind not in ("categorical", "boolean", "date")
+            if fractional:
+                return pd.Series(numbers)
+            return column.values(numbers if draws else numbers.round())
+
+        pairs: Sequence[Any] = list(zip(self.columns, x.T, strict=True))
+        return pd.DataFrame({column.name: values(column, numbers) for column, numbers in pairs})
