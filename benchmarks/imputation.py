@@ -36,7 +36,11 @@ def judge(draws, truth, hidden, scale, rng):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder")
-    parser.add_argument("--tables", nargs="+", default=["wine", "penguins", "iris", "cultivars", "diabetes", "geyser"])
+    parser.add_argument(
+        "--tables",
+        nargs="+",
+        default=["wine", "penguins", "iris", "cultivars", "diabetes", "geyser"],
+    )
     parser.add_argument("--model", default="DDPM")
     parser.add_argument("--rows", type=int, default=400, help="the most held-out rows")
     parser.add_argument("--seed", type=int, default=0)
@@ -56,7 +60,9 @@ def main():
         middle = time.perf_counter()
         peer = theirs(train, holed)
         seconds = middle - start, time.perf_counter() - middle
-        (crps, covered), (rival, _) = (judge(d, test, hidden, train.std(0), rng) for d in (drawn, peer))
+        (crps, covered), (rival, _) = (
+            judge(d, test, hidden, train.std(0), rng) for d in (drawn, peer)
+        )
         ratio = crps.mean() / rival.mean()
         error = (crps - ratio * rival).std() / rival.mean() / len(crps) ** 0.5
         print(

@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from probgen import plot as plot
     from probgen.algorithms.bayes.calibration import Calibration as Calibration
     from probgen.algorithms.bayes.calibration import check_calibration as check_calibration
     from probgen.algorithms.bayes.fits import predict as predict
@@ -46,10 +47,12 @@ __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
+    if name == "plot":
+        return import_module("probgen.plot")
     if name not in _HOMES:
         raise AttributeError(f"module 'probgen' has no attribute {name!r}")
     return getattr(import_module(f"probgen.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*__all__, "plot"]

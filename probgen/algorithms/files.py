@@ -6,6 +6,7 @@ description and the tensors, since safetensors itself would not notice a flipped
 
 import hashlib
 import json
+import operator
 import os
 import secrets
 import shutil
@@ -20,6 +21,8 @@ import torch
 from torch import Tensor
 
 FORMAT_VERSION = 2
+_DAMAGE = (safetensors.SafetensorError, json.JSONDecodeError, LookupError, TypeError, RuntimeError)
+PARTIAL = ".probgen-{}.partial"
 PathLike = str | os.PathLike[str]
 
 
@@ -39,7 +42,7 @@ def check_writable(path: PathLike) -> Path:
 def replacing(path: PathLike) -> Iterator[BinaryIO]:
     """Open a file that takes the place of path only once it is whole and on the disk."""
     target = check_writable(path)
-    partial = target.with_name(f".probgen-{secrets.token_hex(8)}.partial")
+    partial = target.with_name(PARTIAL.format(secrets.token_hex(8)))
     try:
         with partial.open("xb") as file:
             if target.exists():
@@ -89,8 +92,8 @@ def read(path: PathLike, kind: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
             # Copies, so that nothing still points into the file once it is closed.
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
         contents = json.loads(metadata["probgen"])
-        version = int(contents["format_version"])
-    except (safetensors.SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
+        version = operator.index(contents["format_version"])
+    except _DAMAGE as error:
         raise ValueError(
             f"{path} is damaged, or is no probgen {kind} ({error}). {remedy}"
         ) from None
@@ -101,8 +104,8 @@ def read(path: PathLike, kind: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
         )
     if metadata.get("sha256") != digest(metadata["probgen"], tensors):
         raise ValueError(f"{path} is damaged: its contents do not match its checksum. {remedy}")
-    if contents["kind"] != kind:
+    if contents.get("kind") != kind:
         raise ValueError(
-            f"{path} holds a {contents['kind']}, not a {kind}. Pass the {kind}'s file."
+            f"{path} holds a {contents.get('kind')}, not a {kind}. Pass the {kind}'s file."
         )
     return contents, tensors

@@ -23,6 +23,8 @@ from probgen.space.rows import RowSpace
 # A diffusion's samplers, with how often each calls the network by default. None is T times.
 SAMPLERS = {"ancestral": None, "ddim": 50, "ode": 24}
 
+MOST_CELLS = 1 << 31  # In what one call returns.
+
 # Returns the next standard normal numbers for every row, shape (*batch, *the shape asked for).
 Noise = Callable[[tuple[int, ...]], Tensor]
 # A row ends on a draw of the decoder, on its mean, or on a draw that is continuous in the noise.
@@ -39,7 +41,7 @@ class Sampler(NamedTuple):
 
 def sample(chain: Chain, n: int, context: Any, seed: int | None, sampler: Sampler) -> Tensor:
     """Draw n rows with a sampler, a chunk at a time."""
-    n = whole("The number of samples", n)
+    n = whole("The number of samples", n, most=MOST_CELLS // math.prod(chain.shape))
     context = chain.contexts.read_rows(context, n)
 
     def draw(rows: slice) -> Tensor:

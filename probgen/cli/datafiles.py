@@ -1,149 +1,147 @@
-"""The data files of the command line: `.npy`, and CSV of numbers."""
+"""The data files of the command line, in and out."""
 
 import csv
-import re
-from collections.abc import Sequence
+import zipfile
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from probgen.algorithms import files
+from probgen.cli import cells, images, sheets
+from probgen.cli.sheets import Hints
+from probgen.space.pictures import tiled
 
-SUFFIXES = (".csv", ".npy")
-# A spreadsheet would run a header that starts like a formula. An apostrophe keeps it text.
-_FORMULA = r"'*[=+\-@\t\r]"
+TEXT = {".csv": ",", ".tsv": "\t", ".txt": "\t"}
+TABLES = (*TEXT, ".xlsx", ".parquet")
+ARRAYS = (".npy", ".npz")
+SUFFIXES = (*TABLES, *ARRAYS, ".png")
+# Of the bytes in a file, once it is unpacked. A .npy file has no limit: it is never read whole.
+MOST_BYTES = {".xlsx": 1 << 31, ".npz": 1 << 33, **dict.fromkeys(TEXT, 1 << 32)}
+MOST_CELLS = 1 << 30  # In a Parquet file.
+EXCEL_ROWS = (1 << 20) - 1
+
+Rows = np.ndarray | pd.DataFrame
 
 
-def check_suffix(path: Path) -> str:
-    """Return the file's kind, or raise ValueError if it is none of ours."""
-    if (suffix := path.suffix.lower()) not in SUFFIXES:
-        raise ValueError(f"{path} must be a .csv or a .npy file. Save it, or name it, as one.")
-    return suffix
-
-
-class Table(NamedTuple):
-    """What a file holds."""
-
-    rows: np.ndarray | pd.DataFrame  # A DataFrame if the columns have names.
+class Contents(NamedTuple):
+    rows: Rows
+    notes: list[str]  # What was tidied, for the user to know.
     places: np.ndarray | None = None  # Where each row stood, counting rows of empty cells too.
 
 
-def read(path: Path, header: bool | None, decimal: str | None, known: Sequence[Any] = ()) -> Table:
-    """Read a file. A first line that holds all of the `known` names is a header."""
-    if check_suffix(path) == ".npy":
-        try:
-            return Table(np.lib.format.open_memmap(path, mode="r"))
-        except (ValueError, EOFError, SyntaxError) as error:
-            raise ValueError(
-                f"{path} is damaged, or is no array of numbers ({error}). Write it with numpy.save."
-            ) from None
+def read(path: Path, hints: Hints) -> Contents:
+    """Read a file or a folder of images, or raise ValueError saying what is wrong with it."""
+    suffix, notes = path.suffix.lower(), list[str]()
+    if not path.is_dir() and suffix not in (*TABLES, *ARRAYS):
+        kinds = ", ".join((*TABLES, *ARRAYS))
+        raise ValueError(f"{path} must be a folder of images, or end in {kinds}. Save it as one.")
     try:
-        return _read_csv(path, header, decimal, known)
-    except UnicodeDecodeError:
-        raise ValueError(f"{path} is not UTF-8 text. Save it again as CSV UTF-8.") from None
-    except (pd.errors.ParserError, pd.errors.EmptyDataError, csv.Error) as error:
-        raise ValueError(
-            f"{path} is not a table ({str(error).strip()}). It needs rows of numbers, all of one "
-            "length, under at most one line of column names."
-        ) from None
+        rows = images.read_folder(path) if path.is_dir() else _read_file(path, suffix, hints, notes)
+    except MemoryError:
+        raise
+    except (
+        Exception
+    ) as error:  # Each library has its own kinds, for a file that is not what it says.
+        reason = " ".join(str(error).split()).rstrip(".") or "it is damaged"
+        raise ValueError(f"Cannot read {path}: {reason}.") from None
+    counted = isinstance(rows, pd.DataFrame) and suffix != ".parquet"
+    return Contents(rows, notes, rows.index.to_numpy() if counted else None)  # type: ignore[union-attr]
 
 
-def write(path: Path, rows: np.ndarray, columns: Sequence[str | int] | None) -> None:
-    """Write rows atomically. A CSV always has a header: x0, x1, ... if there are no names."""
+def _read_file(path: Path, suffix: str, hints: Hints, notes: list[str]) -> Rows:
+    size = path.stat().st_size
+    if suffix in (".xlsx", ".npz"):
+        with zipfile.ZipFile(path) as archive:
+            size = sum(member.file_size for member in archive.infolist())
+    if size > MOST_BYTES.get(suffix, size):
+        raise ValueError(f"it exceeds the limit of {MOST_BYTES[suffix] >> 30} GiB. Use a .npy file")
+    if suffix == ".npy":
+        return np.lib.format.open_memmap(path, mode="r")
+    if suffix == ".npz":
+        with np.load(path) as arrays:
+            if len(arrays) != 1:
+                raise ValueError(f"it holds the arrays {list(arrays)}. Save the data by itself")
+            return next(iter(arrays.values()))
+    if suffix == ".parquet":
+        import pyarrow.parquet
+
+        facts = pyarrow.parquet.read_metadata(path)
+        if facts.num_rows * facts.num_columns > MOST_CELLS:
+            raise ValueError(f"it exceeds the limit of {MOST_CELLS} cells. Use a .npy file")
+        return pd.read_parquet(path)
+    if suffix == ".xlsx":
+        with pd.ExcelFile(path, engine="openpyxl") as book:
+            options: dict[str, Any] = {"header": None, "dtype": object, "keep_default_na": False}
+            shown = [sheet.title for sheet in book.book if sheet.sheet_state == "visible"]  # type: ignore[union-attr]
+            if len(shown) > 1:
+                notes.append(f"Read only the first sheet, {shown[0]!r}.")
+            return sheets.read_sheet(book.parse(shown[0], **options), hints, notes)  # type: ignore[attr-defined]
+    from bs4 import UnicodeDammit
+
+    text = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"]).unicode_markup
+    return sheets.read_text(text or "", hints, notes)
+
+
+def check_output(path: Path, shape: tuple[int, ...], *, numbers: bool) -> None:
+    """Raise ValueError unless a file of this kind can hold rows of this shape, (N, ...)."""
+    suffix, picture = path.suffix.lower(), len(shape) == 4 and shape[1] in (1, 3)
+    fitting = [*(TABLES if len(shape) == 2 else ()), *(ARRAYS if numbers else ())]
+    if suffix not in fitting + [".png", ""] * picture:
+        others = ", .png for a grid, or nothing for a folder" * picture
+        raise ValueError(f"{path} cannot hold these rows. End it in {', '.join(fitting)}{others}.")
+    if suffix == ".xlsx" and shape[0] > EXCEL_ROWS:
+        raise ValueError(f"A sheet holds {EXCEL_ROWS} rows. Write a .csv or a .parquet file.")
+    if not suffix and path.exists():
+        raise ValueError(f"{path} exists already. Name a new folder.")
+
+
+def write(path: Path, rows: Rows) -> None:
+    """Write rows atomically. Images are bytes. A table with no names gets x0, x1, ..."""
+    suffix = path.suffix.lower()
+    if not suffix:
+        return images.write_folder(path, np.asarray(rows))
     with files.replacing(path) as file:
-        if check_suffix(path) == ".npy":
-            np.save(file, rows)
-            return
-        columns = columns or [f"x{i}" for i in range(rows.shape[1])]
-        names = [re.sub(f"^(?={_FORMULA})", "'", str(name)) for name in columns]
-        pd.DataFrame(rows).to_csv(file, index=False, header=names)
+        if suffix == ".png":
+            images.picture(tiled(np.asarray(rows), fill=128)).save(file, "PNG")
+        elif suffix in ARRAYS:
+            array = (
+                rows.to_numpy(float, na_value=np.nan) if isinstance(rows, pd.DataFrame) else rows
+            )
+            np.save(file, array) if suffix == ".npy" else np.savez_compressed(file, x=array)
+        else:
+            named = rows if isinstance(rows, pd.DataFrame) else pd.DataFrame(rows).add_prefix("x")
+            _write_table(file, suffix, named.rename(columns=str))
 
 
-def _read_csv(path: Path, header: bool | None, decimal: str | None, known: Sequence[Any]) -> Table:
-    with path.open(encoding="utf-8-sig") as file:
-        start = file.read(1 << 20)
-    unquoted = re.sub(r'"[^"]*"', "", start.lstrip()).partition("\n")[0]
-    separator = next((mark for mark in "\t;" if mark in unquoted), ",")
-    options: dict[str, Any] = {"sep": separator, "header": None, "skipinitialspace": True}
-    first = pd.read_csv(path, nrows=1, dtype=str, keep_default_na=False, **options).iloc[0]
-    options["decimal"] = decimal or _decimal_mark(
-        start.lstrip().partition("\n")[2], separator, path
-    )
-    # numpy.savetxt starts its header with "# ".
-    names = [re.sub(f"^'(?={_FORMULA})", "", name.strip()) for name in first]
-    if names[0] not in known:
-        names[0] = names[0].removeprefix("# ")
-    if header is None and known and {str(name) for name in known} <= set(names):
-        header = True
-    if header is None:
-        header = _is_header(names, pd.read_csv(path, nrows=100, **options), path)
-
-    skipped = len(re.match(r"(?:[ \t]*\n)*", start)[0].splitlines()) + header  # type: ignore[index]
-    frame = pd.read_csv(path, skiprows=skipped, **options)
-    if frame.shape[1] != len(names):
-        raise pd.errors.ParserError(f"{len(names)} names stand over {frame.shape[1]} columns")
-    if header:
-        frame.columns = pd.Index(names)
-        # Unnamed columns that spreadsheets and data frames add: empty ones, and row labels.
-        extra = [
-            name == "" and (i == 0 or frame.iloc[:, i].isna().all()) for i, name in enumerate(names)
-        ]
-        frame = frame.loc[:, ~np.array(extra)]
-    if frame.shape[1] > 1:
-        frame = frame.dropna(how="all")
-    _check_numbers(frame, path, options["decimal"])
-    return Table(frame if header else frame.to_numpy(float), frame.index.to_numpy())
-
-
-def _decimal_mark(body: str, separator: str, path: Path) -> str:
-    """Return the mark that the numbers use, unless it could as well separate thousands."""
-    if separator == ",":
-        return "."
-    mark = "," if re.search(r"\d,\d", body) else "."
-    marked = re.findall(rf"\d*[{mark}]\d+", body.rpartition("\n")[0] or body)
-    thousands = marked and all(re.fullmatch(r"[1-9]\d{0,2}.\d{3}", number) for number in marked)
-    if thousands and (mark, separator) != (".", "\t"):
-        raise ValueError(
-            f"In {path}, the mark in {marked[0]} may be a decimal mark or separate thousands. Pass "
-            f"--decimal {mark} if it is the first, and otherwise save the numbers without it."
+def _write_table(file: BinaryIO, suffix: str, frame: pd.DataFrame) -> None:
+    if suffix == ".parquet":
+        return frame.to_parquet(file, index=False)
+    if suffix in TEXT:
+        frame = frame.apply(lambda v: v if v.dtype.kind in "biufM" else v.map(cells.escaped))
+        names = list(map(cells.escaped, frame.columns))
+        # With quotes round all text, a spreadsheet that splits on semicolons finds no formula.
+        risky = any(
+            v.astype(str).str.contains("[;\t]").any()
+            for _, v in frame.items()
+            if v.dtype.kind == "O"
         )
-    return mark
-
-
-def _is_header(cells: list[str], top: pd.DataFrame, path: Path) -> bool:
-    """Names are text, or the 0, 1, 2, ... that a DataFrame without names is saved with."""
-    named = [cell for cell in cells if cell not in ("", "NA")]
-    if named == [str(i) for i in range(len(named))]:
-        if cells[0] == "" or any(kind.kind == "f" for kind in top.dtypes):
-            return True
-        raise ValueError(
-            f"The first line of {path} counts 0, 1, ..., so it may be column names or a row of "
-            "data. Say which, with --header or --no-header."
+        quoting: Any = (
+            csv.QUOTE_NONNUMERIC if risky or any(";" in n for n in names) else csv.QUOTE_MINIMAL
         )
+        return frame.to_csv(file, sep=TEXT[suffix], index=False, header=names, quoting=quoting)
+    from openpyxl.utils.exceptions import IllegalCharacterError
+
+    frame = frame.apply(lambda v: v.astype(str) if hasattr(v.dtype, "tz") else v)
     try:
-        [float(cell.replace(",", ".")) for cell in named]
-    except ValueError:
-        return True
-    if cells[0] == "":
-        raise ValueError(
-            f"The first line of {path} starts with an empty cell. If it names the columns, pass "
-            "--header; if it is a row of data, fill the gap."
-        )
-    return False
-
-
-def _check_numbers(frame: pd.DataFrame, path: Path, decimal: str) -> None:
-    for name, column in frame.items():
-        if column.dtype.kind in "biuf":
-            continue
-        text = column.dropna().astype(str)
-        numbers = pd.to_numeric(text.str.replace(decimal, "."), errors="coerce")
-        odd = text[numbers.isna() | (text.str.contains(".", regex=False) & (decimal == ","))]
-        found = f"{odd.iloc[0]!r} in row {odd.index[0]} (counting from 0)" if len(odd) else "text"
-        raise ValueError(
-            f"Column {name!r} of {path} holds {found}, which is not a plain number. Remove the "
-            "column, or write its values as numbers with no units or thousands marks, separated by "
-            "commas, semicolons or tabs."
-        )
+        with pd.ExcelWriter(file, engine="openpyxl") as writer:
+            frame.to_excel(writer, index=False)
+            for cell in (cell for row in writer.book.active.iter_rows() for cell in row):  # type: ignore[union-attr]
+                if cell.data_type in (
+                    "f",
+                    "e",
+                ):  # Text that openpyxl took for a formula or an error.
+                    cell.data_type = "s"
+    except IllegalCharacterError:
+        raise ValueError("A label holds a control character. Write a .csv file instead.") from None

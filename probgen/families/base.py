@@ -3,6 +3,7 @@
 import logging
 from abc import abstractmethod
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any, Self
 
 import torch
@@ -13,6 +14,7 @@ from probgen.algorithms.bayes import learned_prior
 from probgen.algorithms.gaps import imputing, scoring
 from probgen.algorithms.likelihood.estimate import Estimate
 from probgen.algorithms.training import preparing
+from probgen.algorithms.training.history import History
 from probgen.chains.chain import Chain
 from probgen.space.arrays import Data, as_tensor, column_names
 from probgen.space.context import infer_options, infer_table, width_of
@@ -25,10 +27,12 @@ class Family(Chain):
     Attributes:
         family: The name under which files know the class.
         own_networks: The names of the constructor's arguments that took the user's networks.
+        history: That of the latest `fit`, if there was one.
     """
 
     family: str
     own_networks: list[str]
+    history: History | None = None
 
     def _built(self, options: dict[str, Any], networks: dict[str, Any]) -> None:
         """Finish a constructor, taking on the device and dtype of the user's networks."""
@@ -160,6 +164,8 @@ class Family(Chain):
             "dtype": str(self.like.dtype).removeprefix("torch."),
             "columns": self.space.columns,
             "context_columns": self.contexts.columns,
+            # Without the time, so that one run always gives one file.
+            "history": self.history and asdict(self.history) | {"seconds": 0.0},
             "table": self.types and self.types.to_json(),
             "context_table": self.contexts.table and self.contexts.table.to_json(),
         }
@@ -188,7 +194,8 @@ def _tables(
     if isinstance(types, Mapping):
         of_context = {name: types[name] for name in column_names(context) or () if name in types}
         types = {name: kind for name, kind in types.items() if name not in of_context}
-    table = Table.infer(data, types) if mixed and data.size else None
+    plain = options.get("scale") is not None  # It is in the data's units, which codes would bend.
+    table = Table.infer(data, types, plain=plain) if mixed and data.size else None
     given = None if context is None else infer_table(context, of_context)
     for name, reason in (pair for t in (table, given) if t for pair in t.left_out.items()):
         if reason != "ignored":

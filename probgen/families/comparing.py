@@ -109,8 +109,8 @@ def _check_alike(models: Mapping[str, Family]) -> None:
             )
         if measure(model) != measure(first):
             raise ValueError(
-                f"{first_name!r} and {name!r} differ in which columns have a mass, or on what grid, "
-                "so they cannot be ranked. Build both from the same table, with the same types=."
+                f"{first_name!r} and {name!r} differ in which columns have a mass, or on what "
+                "grid, so they cannot be ranked. Build both from one table, with the same types=."
             )
         named = model.space.columns is not None and first.space.columns is not None
         if model.space.units.dim != first.space.units.dim or (

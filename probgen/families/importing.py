@@ -3,13 +3,12 @@
 import os
 from typing import Any
 
-import torch
-
 from probgen.algorithms.files import PathLike
 from probgen.families.ddpm import DDPM
 from probgen.maths.prediction import second_bridge_variance
 from probgen.maths.schedule import Schedule
 from probgen.networks.diffusers_unet import import_diffusers
+from probgen.seeding import seeded
 
 PREDICTIONS = {"epsilon": "noise", "sample": "data", "v_prediction": "velocity"}
 VARIANCES = {
@@ -62,7 +61,7 @@ def from_diffusers(checkpoint: PathLike) -> DDPM:
     _, folder = _config(diffusers.UNet2DModel, name, "unet", UNET)
     scheduler = diffusers.DDPMScheduler.from_config(settings)
     options = {"subfolder": folder, "use_safetensors": True, "low_cpu_mem_usage": False}
-    with torch.random.fork_rng(devices=[]):  # It draws first weights, only to replace them.
+    with seeded(0):  # It draws first weights, only to replace them.
         unet = diffusers.UNet2DModel.from_pretrained(name, **options)
     model = DDPM(**_options(name, scheduler, unet.config), seed=0)
     model.get_submodule("network.unet").load_state_dict(unet.state_dict())

@@ -1,6 +1,9 @@
 """Opening a saved model."""
 
+import threading
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -8,6 +11,7 @@ from torch import Tensor, nn
 
 from probgen.algorithms import files
 from probgen.algorithms.devices import choose_device
+from probgen.algorithms.training.history import History
 from probgen.families.base import Family
 from probgen.families.ddpm import BETAS, DDPM
 from probgen.families.vae import VAE, HierarchicalVAE
@@ -16,6 +20,8 @@ from probgen.maths.schedule import Schedule
 from probgen.space.table import Table
 
 FAMILIES: dict[str, Any] = {kind.family: kind for kind in (DDPM, VAE, HierarchicalVAE)}
+NETWORKS = ("network", "encoder", "decoder", "priors")
+DTYPES = {name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "float64")}
 
 
 def load(path: files.PathLike, *, device: Any = "cpu", **networks: Any) -> Family:
@@ -28,47 +34,101 @@ def load(path: files.PathLike, *, device: Any = "cpu", **networks: Any) -> Famil
             `encoder=`, `decoder=`, `priors=`). The saved weights are loaded into them.
     """
     contents, tensors = files.read(path, "model")
-    if sorted(networks) != sorted(needed := contents["own_networks"]):
+    with _as_damage(path):
+        needed = sorted(set(contents["own_networks"]) & set(NETWORKS))
+    if sorted(networks) != needed:
         call = ", ".join(["path", *(f"{name}=..." for name in needed)])
         built = f"your own {' and '.join(needed)}, which a file holds only the weights of"
         raise ValueError(
             f"{path} was built with {built if needed else 'built-in networks only'}. "
             f"Open it in Python with probgen.load({call})."
         )
-    options = contents["options"]
-    if BETAS in tensors:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "This schedule stops short")  # Said when built.
-            options["schedule"] = Schedule(tensors.pop(BETAS))
-    # Any seed will do: it only keeps the discarded first weights off the global generator.
-    model: Family = FAMILIES[contents["family"]](**options, **networks, seed=0)
+    with _as_damage(path):
+        model = _built(contents, tensors, networks)
     _check_fits(model, tensors, path)
-    model.to(choose_device(model, device), getattr(torch, contents["dtype"]))
-    model.load_state_dict(tensors)
-    model.space.columns, model.contexts.columns = contents["columns"], contents["context_columns"]
-    if contents.get("table"):  # Version 1 has no tables: its columns are all plain numbers.
-        model.space.set_table(Table.from_json(contents["table"]))
-    if contents.get("context_table"):
-        model.contexts.table = Table.from_json(contents["context_table"])
+    target = choose_device(model, device)
+    with _as_damage(path):
+        model.to(target, DTYPES[contents["dtype"]])
+        model.load_state_dict(tensors)
+        _label(model, contents)
     return model.eval()
 
 
 def describe(path: files.PathLike) -> dict[str, Any]:
     """Return the facts about a saved model, without needing the user's networks."""
     contents, tensors = files.read(path, "model")
-    networks = ("network.", "encoder.", "decoder.", "priors.")
-    facts = {
-        "family": contents["family"],
-        **contents["options"],
-        "unet": "of diffusers" if contents["options"].get("unet") else None,
-        "timesteps": len(tensors[BETAS]) if BETAS in tensors else None,
-        "columns": contents["columns"],
-        "own networks": contents["own_networks"] or None,
-        "weights": sum(v.numel() for name, v in tensors.items() if name.startswith(networks)),
-        "dtype": contents["dtype"],
-        "format version": contents["format_version"],
-    }
-    return {name: value for name, value in facts.items() if value is not None}
+    networks = tuple(f"{name}." for name in NETWORKS)
+    with _as_damage(path):
+        table, given = _tables(contents)
+        facts = {
+            "family": contents["family"],
+            **contents["options"],
+            "unet": "of diffusers" if contents["options"].get("unet") else None,
+            "timesteps": len(tensors[BETAS]) if BETAS in tensors else None,
+            "own networks": contents["own_networks"] or None,
+            "weights": sum(v.numel() for name, v in tensors.items() if name.startswith(networks)),
+            "dtype": contents["dtype"],
+            "format version": contents["format_version"],
+            "given": given or contents["context_columns"],
+            "columns": table or contents["columns"],
+        }
+        return {name: str(value) for name, value in facts.items() if value is not None}
+
+
+def _built(
+    contents: dict[str, Any], tensors: dict[str, Tensor], networks: dict[str, Any]
+) -> Family:
+    """Build the model that a file describes, but never a larger one than the file holds."""
+    options, room = contents["options"], sum(v.numel() for v in tensors.values())
+    if list(tensors["space.units.shift"].shape) != options["shape"]:
+        raise ValueError("its shape is not that of its units")
+    if BETAS in tensors:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "This schedule stops short")  # Said when built.
+            options["schedule"] = Schedule(tensors.pop(BETAS))
+    thread = threading.get_ident()
+
+    def count(module: nn.Module, name: str, weight: Tensor) -> None:
+        """A layer registers its weights before it fills them, which is what takes the memory."""
+        nonlocal room
+        if threading.get_ident() == thread and (room := room - weight.numel()) < 0:
+            raise ValueError("it describes larger networks than it holds")
+
+    # Any seed will do: it only keeps the discarded first weights off the global generator.
+    with nn.modules.module.register_module_parameter_registration_hook(count):
+        return FAMILIES[contents["family"]](**options, **networks, seed=0)
+
+
+def _tables(contents: dict[str, Any]) -> tuple[Table | None, ...]:
+    """Version 1 has none: its columns are all plain numbers."""
+    found = (contents.get(key) for key in ("table", "context_table"))
+    return tuple(Table.from_json(table) if table else None for table in found)
+
+
+def _label(model: Family, contents: dict[str, Any]) -> None:
+    """Give a model its columns and its history, and see that it can write a row with them."""
+    space = model.space
+    space.columns, model.contexts.columns = contents["columns"], contents["context_columns"]
+    table, model.contexts.table = _tables(contents)
+    if table is not None:
+        space.set_table(table)
+    model.history = History(**contents["history"]) if contents.get("history") else None
+    if space.columns is not None:
+        space.write(space.to_data(model.like.new_zeros(1, *model.shape)))
+
+
+@contextmanager
+def _as_damage(path: files.PathLike) -> Iterator[None]:
+    """A checksum shows that a file is as it was written, but not that probgen wrote it."""
+    try:
+        yield
+    except ImportError:
+        raise
+    except Exception as error:
+        reason = f"{type(error).__name__}: {str(error)[:200]}"
+        raise ValueError(
+            f"{path} does not describe a model that can be built ({reason})."
+        ) from None
 
 
 def _check_fits(model: nn.Module, tensors: dict[str, Tensor], path: files.PathLike) -> None:

@@ -42,7 +42,12 @@ def as_frame(data: Any, columns: Sequence[str | int] | None) -> "DataFrame | Non
     return data.to_frame(columns[0])
 
 
-def select(frame: "DataFrame", columns: Sequence[str | int], what: str) -> list["Series"]:
+def select(
+    frame: "DataFrame",
+    columns: Sequence[str | int],
+    what: str,
+    why: str = "the model was built with",
+) -> list["Series"]:
     """Return a frame's columns by name, or failing that, whatever their case and spacing."""
     from probgen.space.parsing import key
 
@@ -54,8 +59,7 @@ def select(frame: "DataFrame", columns: Sequence[str | int], what: str) -> list[
     places = [exact.get(str(name), loose.get(key(name))) for name in columns]
     if missing := [str(name) for name, i in zip(columns, places, strict=True) if i is None]:
         raise ValueError(
-            f"{what} lacks the columns {missing}, which the model was built with. It has "
-            f"{names}. Add or rename them."
+            f"{what} lacks the columns {missing}, which {why}. It has {names}. Add or rename them."
         )
     return [frame.iloc[:, i] for i in places if i is not None]
 

@@ -18,7 +18,7 @@ from probgen.space.columns import Column
 
 # Models are trained on this middle share of a label's interval, so that few of their draws stray
 # into the next one.
-LABEL_SHARE = 0.5
+LABEL_SHARE = 0.25
 _NEVER = 1e300  # Where the spikes that a column lacks are said to be.
 
 
@@ -61,7 +61,7 @@ class Codes(KeepsPrecision):
         span = most - least + step + width.sum(0)
         tensors = {
             "step": step,
-            # Dividing by 100 gives the number that "0.07" is read as, and multiplying by 0.01 may not.
+            # 7 / 100 is the number that "0.07" is read as, and 7 * 0.01 is not.
             "per_unit": of([10.0 ** (6 * (c.step % 1 > 0)) for c in columns]),
             "least": torch.where(labelled, 0, least),
             "most": torch.where(labelled, labels - 1, most),

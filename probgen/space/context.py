@@ -12,6 +12,8 @@ from probgen.space.arrays import as_frame, as_tensor, check_finite, column_names
 from probgen.space.table import Table
 from probgen.space.units import Units
 
+MOST_WIDTH = 1 << 20
+
 
 class ContextSpace(nn.Module):
     """Reads users' contexts, and encodes them for networks: one-hot, or standardised.
@@ -31,8 +33,10 @@ class ContextSpace(nn.Module):
                 "Give classes= for labels or context_dim= for covariates, not both. To use both, "
                 "append the one-hot labels to the covariates."
             )
-        self.classes = None if classes is None else whole("classes", classes)
-        self.context_dim = None if context_dim is None else whole("context_dim", context_dim)
+        self.classes = None if classes is None else whole("classes", classes, most=MOST_WIDTH)
+        self.context_dim = (
+            None if context_dim is None else whole("context_dim", context_dim, most=MOST_WIDTH)
+        )
         self.flagged = optional and self.context_dim is not None
         self.width = (self.classes or self.context_dim or 0) + self.flagged
         self.units = Units((self.context_dim,)) if self.context_dim else None

@@ -11,6 +11,7 @@ from probgen.checks import one_of
 from probgen.space import parsing, supports
 from probgen.space.columns import KINDS, Column
 
+MOST_COLUMNS = 50_000
 MOST_LABELS = 10_000
 MOST_INFERRED_LABELS = 1000
 _TRUTHS = ({"false", "true"}, {"no", "yes"}, {"n", "y"}, {"f", "t"}, {"0", "1"})
@@ -24,14 +25,19 @@ class LeftOut(Exception):
     """A column is not to be modelled. The message says why."""
 
 
-def infer(frame: pd.DataFrame, types: Types) -> tuple[list[Column], dict[str, str]]:
+def infer(frame: pd.DataFrame, types: Types, plain: bool) -> tuple[list[Column], dict[str, str]]:
     """Return the columns to model, and why each other one is left out.
 
     Args:
         frame: With its names as `column_names` gives them.
-        types: A type for some columns by name, or one for all.
+        types: A type for some columns by name, or one for all that could have it.
     """
-    given = dict.fromkeys(frame, types) if isinstance(types, str) else dict(types or {})
+    if frame.shape[1] > MOST_COLUMNS:
+        raise ValueError(f"A table may have {MOST_COLUMNS} columns. Pass wider rows as an array.")
+    if isinstance(types, str):
+        labelled = types in ("boolean", "categorical", "date")
+        types = {name: types for name, v in frame.items() if labelled or v.dtype.kind in "biuf"}
+    given = dict(types or {})
     given = {parsing.key(name): kind for name, kind in given.items()}
     if unknown := set(given) - set(map(parsing.key, frame)):
         raise ValueError(
@@ -39,8 +45,9 @@ def infer(frame: pd.DataFrame, types: Types) -> tuple[list[Column], dict[str, st
         )
     columns, left_out = [], {}
     for name, values in frame.items():
+        usual = "continuous" if plain and values.dtype.kind in "biuf" else None
         try:
-            columns.append(_column(values, given.get(parsing.key(name))))
+            columns.append(_column(values, given.get(parsing.key(name), usual)))
         except LeftOut as reason:
             left_out[str(name)] = str(reason)
     if not columns:

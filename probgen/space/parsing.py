@@ -51,9 +51,10 @@ def spelling(values: pd.Series, likely: str | None = None) -> str:
     whole = [form for form in read if read[form].notna().all()]
     if not whole:
         best = max(read.values(), key=lambda dates: dates.count(), default=None)
+        odd = (text if best is None else text[best.isna()]).iloc[0]
         raise ValueError(
-            f"The column {values.name!r} holds {(text if best is None else text[best.isna()]).iloc[0]!r}, "
-            "which is no date, or is not written as the others are. Write them all as 2024-12-31."
+            f"The column {values.name!r} holds {odd!r}, which is no date, or is not written as the "
+            "others are. Write them all as 2024-12-31."
         )
     first, *others = whole
     if first != likely and (rivals := [f for f in others if not read[f].equals(read[first])]):

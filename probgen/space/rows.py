@@ -67,10 +67,10 @@ class RowSpace(nn.Module):
         codes = Codes(table.columns).to(self.units.shift.device)
         self.table, self.columns, self.codes = table, table.names, None if codes.trivial else codes
 
-    def infer_table(self, data: Any) -> None:
+    def infer_table(self, data: Any, fixed_scale: float | None) -> None:
         """Take the types of a DataFrame's columns, unless the likelihood gives all cells one."""
         if self.likelihood.units is None and column_names(data) is not None:
-            self.set_table(Table.infer(data))
+            self.set_table(Table.infer(data, plain=fixed_scale is not None))
 
     # The user's side.
 
@@ -191,8 +191,8 @@ class RowSpace(nn.Module):
     def log_jacobian(self, x: Tensor, u: Tensor | float | None = None) -> Tensor | float:
         """Return what a row's log density gains from internal coordinates to the data's units.
 
-        With u, it is for the point that `coded` makes, and turns a density there into a bound on the
-        intervals' mass. Without, only the cells that are points count.
+        With u, it is for the point that `coded` makes, and turns a density there into a bound on
+        the intervals' mass. Without, only the cells that are points count.
         """
         units = self.units
         if self.codes is None:

@@ -21,10 +21,11 @@ class Table:
     left_out: dict[str, str] = field(default_factory=dict)
 
     @classmethod
-    def infer(cls, frame: "DataFrame", types: Any = None) -> Self:
+    def infer(cls, frame: "DataFrame", types: Any = None, *, plain: bool = False) -> Self:
+        """With `plain`, numbers are continuous unless `types` says otherwise."""
         from probgen.space.inferring import infer  # It imports pandas.
 
-        return cls(*infer(frame.set_axis(column_names(frame) or [], axis=1), types))
+        return cls(*infer(frame.set_axis(column_names(frame) or [], axis=1), types, plain))
 
     @classmethod
     def from_json(cls, contents: dict[str, Any]) -> Self:

@@ -92,11 +92,12 @@ class Units(KeepsPrecision):
         self.bits.fill_(bits)
         self.derive()
 
-    def reshape(self, knots: Tensor | None, centre: Tensor, whitening: Tensor) -> None:
-        """Add a table's warps, if any, and the whitening of the warped columns."""
+    def reshape(self, knots: Tensor | None, *whitening: Tensor) -> None:
+        """Add a table's warps, if any, and perhaps the warped columns' centre and whitening."""
         if knots is not None:
             self.knots = knots.to(self.shift)
-        self.centre, self.whitening = centre.to(self.shift), whitening.to(self.shift)
+        if whitening:
+            self.centre, self.whitening = (v.to(self.shift) for v in whitening)
         self.derive()
 
     def warped(self, x: Tensor) -> Tensor:
@@ -158,6 +159,7 @@ class Units(KeepsPrecision):
         self.log_jacobian = -float(self.log_unit.sum()) if self.learned else 0.0
         self._identity = bool(((self.shift == 0) & (self.scale == 1)).all())
         self._bits = int(self.bits)
+        self._identity &= not len(self.knots)
         if len(self.whitening):
             self.register_buffer("colouring", self.whitening.inverse(), persistent=False)
             self.log_jacobian += float(self.whitening.logdet())

@@ -14,6 +14,7 @@ from probgen.algorithms.gaps.inpainting import inpaint
 from probgen.algorithms.gaps.proposals import StandIn
 from probgen.algorithms.likelihood.flow import Flow
 from probgen.algorithms.likelihood.proposals import Proposal
+from probgen.algorithms.sampling import MOST_CELLS
 from probgen.chains.chain import Chain
 from probgen.chains.diffusion import DiffusionChain
 from probgen.chains.learned import LearnedChain
@@ -32,15 +33,15 @@ PILOT = 24
 NEGLIGIBLE = 0.01
 WEIGHING_CALLS = 16
 
-# Given the places of some rows and a number, returns about that many candidates for each, (N, n, ...),
-# with their log weights, (N, n).
+# Given the places of some rows and a number, returns about that many candidates for each,
+# (N, n, L), with their log weights, (N, n).
 Candidates = Callable[[Tensor, int], tuple[Tensor, Tensor]]
 
 
 def impute(chain: Chain, data: Any, context: Any, draws: int, seed: int | None) -> Any:
     """Return completions of the data: shape (draws, *data.shape), or a list of DataFrames."""
-    draws = whole("draws", draws)
     x, context = chain.read(data, context)
+    draws = whole("draws", draws, most=max(1, MOST_CELLS // x.numel()))
     found = x.detach().expand(draws, *x.shape).clone()
     rows = x.isnan().flatten(1).any(1).nonzero()[:, 0]
     if len(rows):
@@ -50,8 +51,8 @@ def impute(chain: Chain, data: Any, context: Any, draws: int, seed: int | None) 
         found[:, rows] = torch.where(given.isnan(), drawn.transpose(0, 1), given)
     if not found.isfinite().all():
         raise ValueError(
-            "Some draws are NaN, because the networks' output is. Check that the observed cells are "
-            "in the units that the model was built for."
+            "Some draws are NaN, because the networks' output is. Check that the observed cells "
+            "are in the units that the model was built for."
         )
     frame = as_frame(data, chain.space.columns)
     if frame is None:

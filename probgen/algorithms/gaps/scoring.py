@@ -22,7 +22,7 @@ GOOD_ERROR = 0.15
 
 
 def elbo(chain: Chain, x: Any, context: Any, samples: int | None, seed: int | None) -> Estimate:
-    """Bound each row's log-likelihood. By Jensen's inequality, a mean over points is a bound too."""
+    """Bound each row's log-likelihood. A mean over points is a bound too (Jensen)."""
     x = chain.space.read(x)
     if not isinstance(chain, DiffusionChain) or not chain.space.is_region(x):
         return bound.elbo(chain, x, context, samples, seed)

@@ -45,7 +45,7 @@ class Proposal:
         return some
 
     def draw(self, samples: int) -> tuple[Tensor, Tensor]:
-        """Return about this many draws of the guide's noise, (draws, N, L), with their log weights."""
+        """Return about this many draws of the guide's noise, (draws, N, L), and log weights."""
         guarded = math.ceil(DEFENCE * samples)
         each = (samples - 2 * guarded) // len(self.means)
         counts = self.means.new_tensor([guarded, guarded] + [each] * len(self.means))

@@ -15,6 +15,7 @@ WIDENINGS = {2: (1e-3, 1.0), 9: (1e-5, 1e-3), 400: (1e-7, 1e-7)}
 # These cap the cost of fitting, as N * D^2, and that of the denoiser, as K * D.
 MOST_PRODUCTS = 24_000_000
 MOST_CELLS = 1024
+MOST_GROUPED = 16  # Columns of labels that are tried as groups.
 # A part of fewer rows is dropped: its mean would put someone's row into the model's file.
 LEAST_ROWS = 4.5
 
@@ -112,17 +113,24 @@ class Fitter:
         if parts == 1:
             return self.gaussian()
         # Clusters may show in either metric, so fits differ in which they start from.
-        start = clusters(self.white if seed % 2 else self.x, parts, seed)
-        found, _ = improve(self.white, start, 30)
+        return self._from(clusters(self.white if seed % 2 else self.x, parts, seed), 30)
+
+    def grouped(self, labels: Tensor) -> Parts:
+        """Return a part for each combination of labels (N, L), which then holds no other."""
+        groups = labels.unique(dim=0, return_inverse=True)[1]
+        return self._from(torch.nn.functional.one_hot(groups).to(self.x), 1)
+
+    def _from(self, shares: Tensor, passes: int) -> Parts:
+        found, _ = improve(self.white, shares, passes)
         kept = found.weights * len(self.x) >= LEAST_ROWS
         return Parts(*(v[kept] for v in found)).mapped(self.colouring, self.centre)
 
 
-def stacked(x: Tensor) -> Parts:
+def stacked(x: Tensor, labels: Tensor | None = None) -> Parts:
     """Return a blend of mixtures of several sizes, weighted by cross-validation.
 
     Separate fits err in different places, so the blend does better than the best of them
-    (Smyth and Wolpert, 1999).
+    (Smyth and Wolpert, 1999). With the rows' labels, (N, L), some fits have a part for each group.
     """
     dim = x.shape[1]
     x = x[: min(MOST_PRODUCTS // dim**2, 40_000) if dim <= 100 else 40_000]
@@ -141,18 +149,47 @@ def stacked(x: Tensor) -> Parts:
         values.append(float(torch.logaddexp(scores[k], wide[-1] - 5).mean()))
         if max(values[-2:]) < max(values):
             break
-    weights = _stack(torch.stack([*wide, *scores.values()], 1)).tolist()
+    groupings = {} if labels is None else _groupings(labels[: len(x)], fitters, wide[0])
+    weights = _stack(torch.stack([*wide, *scores.values(), *groupings.values()], 1)).tolist()
 
     whole = Fitter(x)
     limits = zip(weights, WIDENINGS.items(), strict=False)
     chosen = [(min(max(w, least), most), whole.gaussian(v)) for w, (v, (least, most)) in limits]
-    sizes = {k: w for k, w in zip(scores, weights[len(wide) :], strict=True) if k == 1 or w > 0.05}
-    repeats = max(1, min(3, MOST_CELLS // (dim * sum(sizes))))
+    sizes = {k: w for k, w in zip(scores, weights[len(wide) :], strict=False) if k == 1 or w > 0.05}
+    for columns, weight in zip(groupings, weights[len(wide) + len(scores) :], strict=True):
+        if weight > 0.05 and labels is not None:
+            chosen.append((weight, whole.grouped(labels[: len(x), columns])))
+    room = MOST_CELLS // dim - sum(len(fit.weights) for _, fit in chosen[len(wide) :])
+    repeats = max(1, min(3, room // sum(sizes)))
     for k, weight in sizes.items():
         n = 1 if k == 1 else repeats
         chosen += [(weight / n, whole.mixture(k, k + i)) for i in range(n)]
     weighted = (fit._replace(weights=weight * fit.weights) for weight, fit in chosen)
     return Parts(*map(torch.cat, zip(*weighted, strict=True)))
+
+
+def _groupings(
+    labels: Tensor, fitters: list[tuple[Fitter, Tensor]], fallback: Tensor
+) -> dict[tuple[int, ...], Tensor]:
+    """Group by one more column of labels while that helps. Returns each stage's held-out scores."""
+    rows, dim = len(labels), fitters[0][1].shape[1]
+    trained = [train for train, _ in folds(labels, 5)]
+    found: dict[tuple[int, ...], Tensor] = {}
+    chosen, best = tuple[int, ...](), -math.inf
+    while rows * dim**2 <= MOST_PRODUCTS:
+        trials = {}
+        for column in set(range(min(labels.shape[1], MOST_GROUPED))) - set(chosen):
+            columns = (*chosen, column)
+            if 1 < len(labels[:, columns].unique(dim=0)) <= min(MOST_CELLS / 2 / dim, rows / 6):
+                pairs = zip(fitters, trained, strict=False)
+                fits = [f.grouped(own[:, columns]).log_prob(held) for (f, held), own in pairs]
+                trials[columns] = torch.cat(fits)
+        values = {c: float(torch.logaddexp(v, fallback - 3).mean()) for c, v in trials.items()}
+        if not values or max(values.values()) <= best:
+            break
+        chosen = max(values, key=values.__getitem__)
+        found[chosen], best = trials[chosen], values[chosen]
+    return found
 
 
 def _stack(scores: Tensor) -> Tensor:

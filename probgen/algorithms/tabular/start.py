@@ -1,7 +1,5 @@
 """Giving a table's DDPM its head start: warped and whitened units, and a mixture to correct."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -22,13 +20,19 @@ def wants_start(chain: Chain) -> bool:
     return isinstance(chain, DiffusionChain) and chain.tabular
 
 
+def wants_warps(chain: Chain) -> bool:
+    """A VAE of a typed table gets warps too, but no whitening, which would tie its cells."""
+    typed = chain.space.codes is not None and chain.shape[0] <= MOST_COLUMNS
+    return wants_start(chain) or (typed and chain.takes_regions and not chain.options["scale"])
+
+
 def shape_units(chain: Chain, x: Tensor, held_out: Tensor) -> None:
     """Warp and whiten units that have just been set, from the rows x that will be trained on.
 
     Had the whitening seen the held-out rows, they would no longer show what new rows are like.
     """
     units, free = chain.space.units, _free(chain)
-    if len(x) < LEAST_ROWS:
+    if len(x := x[~x.isnan().any(1)]) < LEAST_ROWS:
         return
     standard, held = _prepared(chain, x), _prepared(chain, held_out)
     # A warp would close up the margins of labels, so it is shown their whole intervals.
@@ -37,6 +41,8 @@ def shape_units(chain: Chain, x: Tensor, held_out: Tensor) -> None:
         line = torch.arange(knots.shape[-1], device="cpu").double().repeat(2, len(free), 1)
         line[:, free] = knots  # A constant column stays at 0.
         knots, standard, held = line, interpolate(standard, *line)[0], interpolate(held, *line)[0]
+    if not wants_start(chain):
+        return units.reshape(knots)
     matrix = _embedded(mixtures.whitening(standard[:, free]), free)
     # Except that none of them may be blown up, as one in an otherwise constant column would be.
     if (wild := ((held - standard.mean(0)) @ matrix).norm(dim=1) > WILD).any():
@@ -52,7 +58,9 @@ def fit_base(chain: Chain, x: Tensor) -> None:
     if len(x) < LEAST_ROWS or chain.contexts.width:
         return
     # Before whitening, which has seen these rows and so would mislead the cross-validation.
-    found = mixtures.stacked(_prepared(chain, x)[:, free])
+    codes = chain.space.codes
+    labels = None if codes is None else _shuffled(x).cpu()[:, codes.labelled.cpu() & free]
+    found = mixtures.stacked(_prepared(chain, x)[:, free], labels)
     means = found.means.new_zeros(len(found.means), len(free))
     means[:, free] = found.means
     parts = Parts(found.weights, means, _embedded(found.covariances, free))
@@ -66,11 +74,14 @@ def fit_base(chain: Chain, x: Tensor) -> None:
 
 def _prepared(chain: Chain, x: Tensor, label_share: float = LABEL_SHARE) -> Tensor:
     """Return up to MOST_ROWS of the rows, warped, in a fixed random order on the CPU."""
-    options: dict[str, Any] = {"generator": torch.Generator().manual_seed(0), "device": "cpu"}
-    order, device = torch.randperm(len(x), **options), chain.like.device
-    rows = x.detach()[order[:MOST_ROWS].to(x.device)].to(device)
-    u = torch.rand(rows.shape, dtype=torch.float64, **options).to(device)
-    return chain.space.units.warped(chain.space.coded(rows, u, label_share)).cpu()
+    rows, generator = _shuffled(x).to(chain.like.device), torch.Generator().manual_seed(1)
+    u = torch.rand(rows.shape, dtype=torch.float64, generator=generator, device="cpu")
+    return chain.space.units.warped(chain.space.coded(rows, u.to(rows.device), label_share)).cpu()
+
+
+def _shuffled(x: Tensor) -> Tensor:
+    order = torch.randperm(len(x), generator=torch.Generator().manual_seed(0), device="cpu")
+    return x.detach()[order[:MOST_ROWS].to(x.device)]
 
 
 def _free(chain: Chain) -> Tensor:

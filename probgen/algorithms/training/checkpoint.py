@@ -30,6 +30,8 @@ class Checkpoint:
             raise FileExistsError(f"{folder} is a file, but a checkpoint needs a folder. Name one.")
         Path(folder).mkdir(parents=True, exist_ok=True)
         self.path = files.check_writable(Path(folder) / "checkpoint.safetensors")
+        for partial in Path(folder).glob(files.PARTIAL.format("*")):  # Left by a killed run.
+            partial.unlink(missing_ok=True)
         self.identity = {
             "model": _model_digest(chain),
             "data": [_data_digest(source) for source in sources],

@@ -67,8 +67,8 @@ def fit(
     """Train a model in place, and leave it with the averaged weights that validated best.
 
     Args:
-        data: A tensor, array or DataFrame, rows first and with NaN in any gaps, or a DataLoader of x or
-            (x, context).
+        data: A tensor, array or DataFrame, rows first and with NaN in any gaps, or a DataLoader
+            of x or (x, context).
         context: A label or covariates, one per row or one for all.
         validation: Rows to validate on (with contexts, a pair), or the share of the data to hold
             out. By default a tenth, up to 4096 rows. With 0, the training rows serve.
@@ -106,7 +106,7 @@ def fit(
     target = choose_device(model, device)
 
     if learn_units and model.untrained and not model.space.units.is_set:
-        model.space.infer_table(data)
+        model.space.infer_table(data, model.options.get("scale"))
     if progress and model.space.table is not None:
         tqdm.write(str(model.space.table), sys.stderr)
     source = open_source(model, data, context, transform, "data")
@@ -143,6 +143,7 @@ def fit(
                 try:
                     _drive(run, batches, steps, deadline, saver, progress)
                 finally:
+                    model.history = run.history  # type: ignore[assignment]
                     run.finish()
 
     model.eval()

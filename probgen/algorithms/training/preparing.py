@@ -80,7 +80,7 @@ def set_up(model: Chain, data: Any, context: Any) -> None:
     """Give a model all that `from_data` does: its units, from rows that it need not yet take."""
     source = ArraySource(model, data, context, None, "data", checked=False)
     model.space.learn((x for x, _ in source.once()), source.columns)
-    if start.wants_start(model):
+    if start.wants_warps(model):
         train, held = source.split(None)
         fill_gaps(train, held or train)
         rows = train.gather(start.MOST_ROWS)[0]
@@ -93,11 +93,12 @@ def learn_from_data(model: Chain, source: Source, train: Source, held_out: torch
     unset = not model.space.units.is_set
     if unset:
         model.space.learn((x for x, _ in source.once()), source.columns)
-    if start.wants_start(model):
+    if start.wants_warps(model):
         rows = train.gather(start.MOST_ROWS)[0]
         if unset:
             start.shape_units(model, rows, held_out)
-        start.fit_base(model, rows)
+        if start.wants_start(model):
+            start.fit_base(model, rows)
     if model.contexts.units is not None and not model.contexts.units.is_set:
         model.contexts.learn((c for _, c in source.once()), source.context_columns)
 

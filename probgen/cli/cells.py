@@ -1,0 +1,123 @@
+"""The text of cells, as people and spreadsheets write it."""
+
+import re
+from typing import Any
+
+import pandas as pd
+
+from probgen.space.parsing import key
+
+GAPS = frozenset(["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NaT", "NULL", "null"])
+# Among numbers, these are gaps too.
+_DASHES = frozenset(
+    ["-", "--", "\N{EN DASH}", "\N{EM DASH}", "?", ".", "none", "na", "n.a.", "missing"]
+)
+# A spreadsheet would run text that starts like a formula. An apostrophe keeps it text.
+_FORMULA = r"'*[=+\-@\t\r]"
+_UNITS = r"[$€£¥%]"
+_GROUPED = r"[-+]?[1-9]\d{0,2}(?:[%s]\d{3})+"
+_SPACES = " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}"
+_ALLELES = re.compile(r"(?:([a-z])\1)+")
+
+
+def escaped(text: Any) -> Any:
+    return f"'{text}" if isinstance(text, str) and re.match(_FORMULA, text) else text
+
+
+def unescaped(text: str) -> str:
+    return re.sub(f"^'(?={_FORMULA})", "", text)
+
+
+def is_number(text: str) -> bool:
+    bare = re.sub(_UNITS, "", text).strip()
+    return (
+        re.fullmatch(rf"[-+\N{{MINUS SIGN}}]?[.,]?\d[\d.,{_SPACES}]*([eE][-+]?\d+)?", bare)
+        is not None
+    )
+
+
+def decimal_mark(rows: list[list[str]], separator: str) -> str:
+    """Return the mark that the numbers use, unless it could as well separate thousands."""
+    numbers = [re.sub(rf"{_UNITS}|[{_SPACES}]", "", cell) for row in rows for cell in row[:1000]]
+    sure, unsure = set(), {}
+    for number in numbers:
+        found = re.fullmatch(r"[^\d.,]?(\d*(?:[.,]\d{3})*)([.,])(\d+)([eE].*)?", number)
+        if found is None:
+            continue
+        whole, mark = found[1], found[2]
+        if mark in whole:  # Twice, so it separates thousands.
+            sure |= {".,".replace(mark, "")} if len(found[3]) == 3 else set()
+        elif re.fullmatch(_GROUPED % mark, number):
+            unsure[mark] = number
+        else:
+            sure.add(mark)
+    if len(sure) == 1:
+        return sure.pop()
+    doubt = unsure.get(",") or (unsure.get(".") if separator == ";" else None)
+    if doubt and not sure:
+        raise ValueError(
+            f"the mark in {doubt} may be a decimal mark or separate thousands. Say which mark is "
+            "the decimal one, with --decimal . or --decimal ,"
+        )
+    return "."
+
+
+def tidied(
+    values: pd.Series, decimal: str, known: frozenset[str], verbatim: bool, notes: list[str]
+) -> pd.Series:
+    """Return a column of text as numbers if it is numbers, and else with one spelling a label."""
+    if values.dtype.kind in "iuf" or values.isna().all():
+        return values
+    if pd.api.types.infer_dtype(values) in ("boolean", "datetime", "datetime64", "date"):
+        return values
+    codes, distinct = values.factorize()
+    text = pd.Series([unescaped(" ".join(str(v).split())) for v in distinct], dtype=object)
+    text = text.mask(text.isin(GAPS - known))
+    dash = text.str.lower().isin(_DASHES) & ~text.isin(known)
+    typed = pd.Series([not isinstance(v, str) for v in distinct])  # A spreadsheet's own numbers.
+    numbers = _numbers(text, decimal).mask(typed, _numbers(text, "."))
+    if numbers.count() > 0.6 * text[~dash].count():
+        bad = numbers.isna() & text.notna() & ~dash
+        found = numbers.astype(object).mask(bad, text) if bad.any() else numbers
+    else:
+        found = text if verbatim else _one_spelling(text, codes, values.name, notes)
+    result = found.reindex(codes).set_axis(values.index).rename(values.name).infer_objects()
+    whole = result.dtype.kind == "f" and (result % 1 == 0).all() and result.abs().max() < 2**53
+    return result.astype("int64") if whole else result
+
+
+def _numbers(text: pd.Series, decimal: str) -> pd.Series:
+    """Read numbers that may have thousands marks or a unit's sign. Codes such as 007 are none."""
+    marks = ".,".replace(decimal, "") + _SPACES
+    bare = text.str.replace(_UNITS, "", regex=True).str.strip().str.replace("\N{MINUS SIGN}", "-")
+    whole = rf"{_GROUPED % marks}|[-+]?(?:0|[1-9]\d*|(?=[{decimal}]\d))"
+    pattern = rf"(?:{whole})(?:[{decimal}]\d*)?(?:[eE][-+]?\d+)?"
+    plain = bare.where(bare.str.fullmatch(pattern, na=False))
+    return plain.str.replace(f"[{marks}]", "", regex=True).str.replace(",", ".").astype(float)
+
+
+def _one_spelling(text: pd.Series, codes: Any, name: Any, notes: list[str]) -> pd.Series:
+    """Merge labels that differ only in case into the most common. Genotypes, as Aa, stay apart."""
+    keys = text.map(lambda v: v if pd.isna(v) or _ALLELES.fullmatch(key(v)) else key(v))
+    if keys.nunique() == text.nunique():
+        return text
+    counts = pd.Series(codes).value_counts().reindex(text.index)
+    usual = text[counts.sort_values(ascending=False, kind="stable").index].groupby(keys).first()
+    merged = keys.map(usual)
+    odd = (merged != text) & text.notna()
+    notes.append(
+        f"Read {text[odd].iloc[0]!r} as {merged[odd].iloc[0]!r} in the column {name!r}. To keep "
+        f'them apart, pass --type "{name}=categorical".'
+    )
+    return merged
+
+
+def check_no_totals(frame: pd.DataFrame) -> None:
+    """Refuse a table that ends in a sum or a footnote, which would pass for a row."""
+    first = frame.iloc[:, 0]
+    for cell in first.iloc[-3:]:
+        summary = isinstance(cell, str) and re.match(
+            r"(?i)(grand )?totals?\b|sum$|(source|notes?):", cell
+        )
+        if summary and (first == cell).sum() == 1:
+            raise ValueError(f"it ends in the line {cell!r}, which is no row of data. Delete it")

@@ -1,0 +1,139 @@
+"""`probgen fit` and `probgen info`."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import click
+
+import probgen
+from probgen.cli import shared
+
+FAMILIES = {"ddpm": "DDPM", "vae": "VAE", "hvae": "HierarchicalVAE"}
+
+
+@click.command()
+@click.argument("data", type=shared.DATA)
+@click.option("--out", required=True, type=shared.OUTPUT, help="The model file to write.")
+@click.option(
+    "--model", "family", type=click.Choice(list(FAMILIES)), default="ddpm", show_default=True
+)
+@click.option(
+    "--type",
+    "types",
+    multiple=True,
+    metavar="[COLUMN=]TYPE",
+    help="Overrides one column's type, or all numeric ones': real, continuous, positive, count, "
+    "bounded:LOW:HIGH, boolean, categorical, date, date:FORMAT or ignore.",
+)
+@click.option("--given", multiple=True, metavar="COLUMN", help="Model the others given this one.")
+@click.option(
+    "--likelihood",
+    help="One for all cells: gaussian or discretized; for a VAE also bernoulli, "
+    "continuous_bernoulli or cross_entropy. [default: discretized for a folder of images]",
+)
+@click.option("--levels", type=int, help="How many values a discretized cell takes. [default: 256]")
+@click.option("--steps", type=int, help="Run exactly this many. [default: until it converges]")
+@click.option("--max-seconds", type=float, help="Stop after about this long at the latest.")
+@click.option(
+    "--checkpoint", type=shared.OUTPUT, help="A folder from which the same command resumes."
+)
+@click.option("--quiet", is_flag=True, help="Show no progress.")
+@shared.reading_options
+@shared.running_options
+def fit(
+    data: Path,
+    out: Path,
+    family: str,
+    types: tuple[str, ...],
+    given: tuple[str, ...],
+    likelihood: str | None,
+    levels: int | None,
+    quiet: bool,
+    header: bool | None,
+    decimal: str | None,
+    seed: int | None,
+    **options: Any,
+) -> None:
+    """Train a model on DATA: a table, an array or a folder of images."""
+    from probgen.space.parsing import key
+
+    shared.check_output(out, data)
+    _check_model_output(out, options["checkpoint"])
+    stated = shared.pairs("--type", (text for text in types if "=" in text))
+    rows = shared.read(data, header, decimal, verbatim=frozenset(map(key, stated))).rows
+    if general := [text for text in types if "=" not in text]:
+        numeric = rows.select_dtypes("number") if hasattr(rows, "columns") else ()
+        stated = {
+            n: general[-1] for n in numeric if key(n) not in map(key, [*stated, *given])
+        } | stated
+    rows, context = _split(rows, given)
+    likelihood = likelihood or ("discretized" if data.is_dir() else "gaussian")
+    logging.getLogger("probgen").setLevel(
+        logging.WARNING if quiet else logging.ERROR
+    )  # fit lists them.
+    model = getattr(probgen, FAMILIES[family]).from_data(
+        rows,
+        context,
+        types=stated if types else None,
+        likelihood=likelihood,
+        levels=levels,
+        seed=seed,
+    )
+    try:
+        history = probgen.fit(model, rows, context, progress=not quiet, seed=seed, **options)
+    except KeyboardInterrupt:
+        if not model.untrained:
+            model.save(kept := _spare_name(out))
+            click.echo(f"Interrupted. Wrote the best model so far to {kept}.", err=True)
+        raise
+    model.save(out)
+    click.echo(f"Trained a {model.family} for {history.steps} steps, and wrote {out}.")
+
+
+@click.command()
+@shared.model_argument
+def info(model_file: Path) -> None:
+    """Describe MODEL and its columns."""
+    from probgen.families.loading import describe
+
+    for name, value in describe(model_file).items():
+        click.echo(f"{name + ':':16}{value}".replace("\n", "\n" + " " * 16))
+
+
+def _split(rows: Any, given: tuple[str, ...]) -> tuple[Any, Any]:
+    """Return the columns to model, and those that are given."""
+    from probgen.space.arrays import select
+
+    if not given:
+        return rows, None
+    if not hasattr(rows, "columns"):
+        raise ValueError("--given names a column, but this data has no names. Use a table.")
+    names = [values.name for values in select(rows, given, "DATA", "--given names")]
+    return rows.drop(columns=names), rows[names]
+
+
+def _spare_name(out: Path) -> Path:
+    """An earlier model at that path is worth more than a run that was called off."""
+    return out.with_name(f"{out.stem}.interrupted{out.suffix}") if out.exists() else out
+
+
+def _check_model_output(out: Path, checkpoint: Path | None) -> None:
+    """A model may take the place of an earlier model, but never of data."""
+    from probgen.algorithms import files
+    from probgen.cli.datafiles import SUFFIXES
+
+    if out.suffix.lower() in SUFFIXES:
+        raise ValueError(
+            f"--out is the model's file, but {out} names data. End it in .safetensors."
+        )
+    if checkpoint is not None and out.resolve() == checkpoint.resolve():
+        raise ValueError("--out and --checkpoint are the same path. Give each its own.")
+    if out.exists() and out.stat().st_size:
+        try:
+            files.read(out, "model")
+        except ValueError:
+            raise ValueError(
+                f"{out} exists and is no model that opens, so it would be lost. Choose another "
+                "--out, or delete it first."
+            ) from None

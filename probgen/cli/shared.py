@@ -1,0 +1,108 @@
+"""The options and checks that the commands share."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from probgen.cli.datafiles import Contents
+    from probgen.families.base import Family
+
+FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+DATA = click.Path(exists=True, path_type=Path)
+OUTPUT = click.Path(path_type=Path)
+
+
+def _options(*options: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def add(command: Any) -> Any:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return add
+
+
+model_argument = click.argument("model_file", metavar="MODEL", type=FILE)
+running_options = _options(
+    click.option("--device", help="Such as cpu or cuda. [default: cuda if there is one]"),
+    click.option("--seed", type=int, help="Makes the result repeat exactly."),
+)
+reading_options = _options(
+    click.option(
+        "--header/--no-header",
+        default=None,
+        help="Whether a table's first line names its columns, where that is in doubt.",
+    ),
+    click.option(
+        "--decimal", type=click.Choice([".", ","]), help="The decimal mark, where it is in doubt."
+    ),
+)
+
+
+def pairs(option: str, given: Iterable[str]) -> dict[str, str]:
+    """Split the values of an option that reads COLUMN=VALUE."""
+    found = {}
+    for text in given:
+        split = text.find("=", 1)
+        if split < 0:
+            raise ValueError(f"{option} takes a column's name, an = and a value, got {text!r}.")
+        found[text[:split]] = text[split + 1 :]
+    return found
+
+
+def check_output(out: Path, *inputs: Path | None) -> None:
+    """Refuse before any work is done an output that cannot be written, or that is an input."""
+    from probgen.algorithms.files import check_writable
+
+    check_writable(out)
+    for path in filter(None, inputs):
+        if out.exists() and out.samefile(path):
+            raise ValueError(f"{out} is also an input, and would be lost. Choose another --out.")
+        if out.suffix.lower() in (".png", "") and path.resolve() in out.resolve().parents:
+            raise ValueError(f"{out} would be among the images in {path}. Choose another --out.")
+
+
+def read(
+    path: Path,
+    header: bool | None,
+    decimal: str | None,
+    model: "Family | None" = None,
+    **hints: Any,
+) -> "Contents":
+    """Read a data file, with the help of the model that it is for, and say what was found."""
+    from probgen.cli import datafiles
+    from probgen.space.parsing import key
+
+    if model is not None:
+        tables = [table for table in (model.space.table, model.contexts.table) if table]
+        columns = [column for table in tables for column in table.columns]
+        hints["names"] = [
+            str(n) for part in (model.space, model.contexts) for n in part.columns or ()
+        ]
+        hints["labels"] = frozenset(str(label) for c in columns for label in c.labels)
+        hints["verbatim"] = frozenset(key(c.name) for c in columns)
+    contents = datafiles.read(path, datafiles.Hints(header, decimal, **hints))
+    for line in (f"Read {path}: shape {contents.rows.shape}.", *contents.notes):
+        click.echo(line, err=True)
+    return contents
+
+
+def load(path: Path, device: str | None) -> "Family":
+    import probgen
+
+    model = probgen.load(path, device=device)
+    if model.contexts.width and not model.contexts.columns:
+        raise ValueError(
+            f"{path} is conditional on values that have no column names. Use it from Python, where "
+            "calls take context=."
+        )
+    return model
+
+
+def context_in(model: "Family", rows: Any) -> Any:
+    """Return the rows as the context of a conditional model, which takes its columns by name."""
+    if model.contexts.width and not hasattr(rows, "columns"):
+        raise ValueError(f"This model needs a table with the columns {model.contexts.columns}.")
+    return rows if model.contexts.width else None

@@ -1,0 +1,185 @@
+"""Finding the table in a CSV file or a spreadsheet, as people lay them out."""
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Sequence
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from probgen.cli import cells
+from probgen.space.parsing import key
+
+PREVIEW = 500
+MOST_TITLE_LINES = 30
+Grid = list[list[str]]
+
+
+class Hints(NamedTuple):
+    """What the user, or the model, says about a file."""
+
+    header: bool | None = None
+    decimal: str | None = None
+    names: Sequence[str] = ()  # The model's columns.
+    labels: frozenset[str] = frozenset()  # The model's labels, which are never taken for gaps.
+    verbatim: frozenset[str] = frozenset()  # Keys of the columns whose letter case counts.
+
+
+class Layout(NamedTuple):
+    first: int  # The first record of data.
+    names: list[str] | None
+    width: int
+
+
+def read_text(text: str, hints: Hints, notes: list[str]) -> pd.DataFrame:
+    """Return the table in delimited text. Its index counts the rows, empty ones included."""
+    if "\0" in text:
+        raise ValueError("it is not text")
+    text = re.sub(r"\Asep=.\r?\n", "", text).replace("\r\n", "\n").replace("\r", "\n")
+    separator, grid = _preview(text)
+    layout = _layout(grid, hints, notes)
+    decimal = hints.decimal or cells.decimal_mark(grid[layout.first :], separator)
+    stream = io.StringIO(text)
+    for _ in islice(csv.reader(stream, delimiter=separator, skipinitialspace=True), layout.first):
+        pass
+    body = [row for row in grid[layout.first :] if any(row)]
+    padded = {i for row in body for i, cell in enumerate(row) if re.fullmatch(r"0\d+", cell)}
+    try:
+        frame = pd.read_csv(
+            stream,
+            sep=separator,
+            header=None,
+            skipinitialspace=True,
+            decimal=decimal,
+            keep_default_na=False,
+            na_values=sorted(cells.GAPS - hints.labels),
+            dtype=dict.fromkeys(padded, str),
+            low_memory=False,
+            float_precision="round_trip",
+        )
+    except pd.errors.ParserError as error:
+        found = re.search(r"Expected (\d+) fields in line (\d+), saw (\d+)", str(error))
+        if found is None:
+            raise
+        expected, line, seen = map(int, found.groups())
+        raise ValueError(f"line {line + layout.first} has {seen} cells, not {expected}") from None
+    return _finished(frame, layout, decimal, hints, notes)
+
+
+def read_sheet(sheet: pd.DataFrame, hints: Hints, notes: list[str]) -> pd.DataFrame:
+    """Return the table in a spreadsheet's cells."""
+    grid = sheet[:PREVIEW].map(lambda v: "" if pd.isna(v) else str(v).strip()).to_numpy().tolist()
+    layout = _layout(grid, hints, notes)
+    frame = sheet[layout.first :].reset_index(drop=True)
+    frame = frame.mask(frame.isin(cells.GAPS - hints.labels)).infer_objects()
+    typed = [[v for v in row if isinstance(v, str)] for row in frame[:PREVIEW].to_numpy(object)]
+    return _finished(frame, layout, hints.decimal or cells.decimal_mark(typed, "\t"), hints, notes)
+
+
+def _preview(text: str) -> tuple[str, Grid]:
+    """Return the separator that cuts the most lines into equally many cells, and those lines."""
+    start = text[: max(1 << 22, 3 * text.find("\n"))]
+    start = start if len(start) == len(text) else start.rpartition("\n")[0]
+
+    def grid(mark: str) -> Grid:
+        rows = csv.reader(io.StringIO(start), delimiter=mark, skipinitialspace=True)
+        try:
+            return [[cell.strip() for cell in row] for row in islice(rows, PREVIEW)]
+        except csv.Error:  # With the wrong mark, a long line is one overlong cell.
+            return []
+
+    def regularity(rows: Grid) -> float:
+        sizes = Counter(len(row) for row in rows if row).most_common(1)
+        return sizes[0][1] if sizes and sizes[0][0] > 1 else 0.5 * bool(sizes)
+
+    grids = {mark: grid(mark) for mark in "\t;,|"}
+    # A comma may as well be a decimal mark, so it has to do clearly better than the others.
+    best = max(grids, key=lambda mark: regularity(grids[mark]) * (0.8 if mark in ",|" else 1))
+    best = best if regularity(grids[best]) >= 1 else ","
+    return best, grids[best]
+
+
+def _layout(grid: Grid, hints: Hints, notes: list[str]) -> Layout:
+    used = [i for i, row in enumerate(grid) if any(row)]
+    if not used:
+        raise ValueError("it is empty")
+    columns = {j for i in used[len(used) // 2 :] for j, cell in enumerate(grid[i]) if cell}
+    top = used[0]
+    for i in used[: min(MOST_TITLE_LINES, len(used) - 1)]:
+        filled = sum(map(bool, grid[i]))
+        sparse = filled <= max(1, len(columns) / 2) and filled < len(columns)
+        wordy = not any(map(cells.is_number, grid[i][:1])) and (len(columns) > 2 or grid[i][0])
+        if not (sparse and wordy):
+            top = i
+            break
+    below = [grid[i] for i in used if i > top]
+    names = [cells.unescaped(name) for name in grid[top]]
+    if names[0] not in hints.names:
+        names[0] = names[0].removeprefix("# ")  # As numpy.savetxt writes it.
+    header = hints.header
+    if header is None and hints.names and set(map(key, hints.names)) <= set(map(key, names)):
+        header = True
+    if not (_is_header(names, below) if header is None else header):
+        if top != used[0] and header is None:
+            raise ValueError(f"line {used[0] + 1} has fewer cells than the rows below it")
+        return Layout(used[0], None, 0)
+    if top != used[0]:
+        notes.append(f"Took line {top + 1} for the header, and skipped the title above it.")
+    if not below:
+        raise ValueError("it has a header and no rows")
+    return Layout(top + 1, names, len(names))
+
+
+def _is_header(first: list[str], below: Grid) -> bool:
+    """Names are text over numbers, or the 0, 1, 2, ... of a DataFrame that had no names."""
+    named = [cell for cell in first if cell not in cells.GAPS]
+    under = [
+        [row[j] for row in below if j < len(row) and row[j] not in cells.GAPS]
+        for j in range(len(first))
+    ]
+    ask = "so it may be column names or a row of data. Say which, with --header or --no-header"
+    if named == [str(i) for i in range(len(named))]:
+        if first[0] == "" or not all(cell.lstrip("-").isdigit() for v in under for cell in v):
+            return True
+        raise ValueError(f"its first line counts 0, 1, ..., {ask}")
+    numeric = [cells.is_number(cell) for cell in first]
+    pairs = [
+        (cell, v)
+        for cell, n, v in zip(first, numeric, under, strict=True)
+        if not n and cell not in cells.GAPS
+    ]
+    if pairs and not any(numeric):
+        return True
+    if any(v and np.mean([*map(cells.is_number, v)]) > 0.5 for _, v in pairs):
+        return True
+    if first[0] == "" or not all(cell in v for cell, v in pairs):
+        raise ValueError(f"its first line holds numbers, {ask}")
+    return False
+
+
+def _finished(
+    frame: pd.DataFrame, layout: Layout, decimal: str, hints: Hints, notes: list[str]
+) -> pd.DataFrame:
+    names, empty = layout.names, frame.isna().all().tolist()
+    if names is None:
+        frame = frame.loc[:, ~np.array(empty)] if len(hints.names) != len(empty) else frame
+        fitting = len(hints.names) == frame.shape[1]
+        names = list(hints.names) if fitting else [f"x{i}" for i in range(frame.shape[1])]
+    elif any(names[len(empty) :]) or not all(empty[len(names) :]):
+        raise ValueError(f"{len(names)} names stand over {len(empty)} columns")
+    else:
+        # Unnamed columns that spreadsheets and data frames add: empty ones, and row labels.
+        kept = [i for i, name in enumerate(names[: len(empty)]) if name or (i and not empty[i])]
+        frame, names = frame.iloc[:, kept], [names[i] or f"x{i}" for i in kept]
+    frame = frame.set_axis(names, axis=1)
+    frame = frame.dropna(how="all") if frame.shape[1] > 1 else frame
+    cells.check_no_totals(frame)
+    tidied = [
+        cells.tidied(values, decimal, hints.labels, key(name) in hints.verbatim, notes)
+        for name, values in frame.items()
+    ]
+    return pd.concat(tidied, axis=1)

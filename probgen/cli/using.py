@@ -1,0 +1,200 @@
+"""`probgen sample`, `score` and `impute`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from probgen.cli import shared
+
+if TYPE_CHECKING:
+    from probgen.families.base import Family
+
+METHODS = {
+    "bound": "Lower bound on the log-likelihood (ELBO)",
+    "flow": "Log-likelihood (density of the flow)",
+    "importance": "Log-likelihood (importance sampling)",
+}
+COUNT = click.IntRange(min=1)
+
+
+@click.command()
+@shared.model_argument
+@click.option("-n", "count", type=COUNT, help="How many rows. [default: 1000]")
+@click.option(
+    "--out",
+    required=True,
+    type=shared.OUTPUT,
+    help="A .csv, .tsv, .xlsx, .parquet, .npy or .npz file; for images also .png, or a new folder.",
+)
+@click.option("--given", multiple=True, metavar="COLUMN=VALUE", help="For a conditional model.")
+@click.option("--given-in", type=shared.FILE, help="Or a table of them: a row is drawn for each.")
+@shared.reading_options
+@shared.running_options
+def sample(
+    model_file: Path,
+    count: int | None,
+    out: Path,
+    given: tuple[str, ...],
+    given_in: Path | None,
+    device: str | None,
+    seed: int | None,
+    **reading: Any,
+) -> None:
+    """Draw rows from MODEL."""
+    import pandas as pd
+
+    shared.check_output(out, model_file, given_in)
+    model = shared.load(model_file, device)
+    context = _given(model, given, given_in, reading)
+    count = count or (1000 if given_in is None else len(context))
+    _check_fits(model, out, (count, *model.shape))
+    if context is not None:
+        context = context.iloc[[i % len(context) for i in range(count)]].reset_index(drop=True)
+    drawn = model.sample(count, context, seed=seed)
+    _write(
+        model, out, drawn if context is None else pd.concat([context, pd.DataFrame(drawn)], axis=1)
+    )
+
+
+@click.command()
+@shared.model_argument
+@click.argument("data", type=shared.DATA)
+@click.option("--out", type=shared.OUTPUT, help="A table or array for each row's value and error.")
+@click.option("--samples", type=int, help="Draws or probes per row: fewer is quicker, and noisier.")
+@shared.reading_options
+@shared.running_options
+def score(
+    model_file: Path,
+    data: Path,
+    out: Path | None,
+    header: bool | None,
+    decimal: str | None,
+    device: str | None,
+    **options: Any,
+) -> None:
+    """Estimate the log-likelihood of each row of DATA under MODEL."""
+    import pandas as pd
+
+    from probgen.cli import datafiles
+
+    if out is not None:
+        shared.check_output(out, model_file, data)
+    model = shared.load(model_file, device)
+    rows, _, places = shared.read(data, header, decimal, model)
+    if out is not None:
+        datafiles.check_output(out, (len(rows), 2), numbers=True)
+    estimate = model.log_likelihood(rows, shared.context_in(model, rows), **options)
+    value = estimate.value.double()
+    # The spread over rows already holds each row's Monte Carlo error.
+    error = value.std() / len(value) ** 0.5 if len(value) > 1 else estimate.stderr[0]
+    click.echo(
+        f"{METHODS[estimate.method]}: {value.mean():.4f} nats per row, standard "
+        f"error {error:.4f}; {estimate.bits_per_dim.mean():.4f} bits per dimension."
+    )
+    if estimate.doubtful:
+        click.echo(
+            f"{estimate.doubtful} rows have a Pareto k above 0.7, and may be scored too low."
+        )
+    if out is not None:
+        table = pd.DataFrame(
+            {"log_likelihood": estimate.value.cpu(), "stderr": estimate.stderr.cpu()}, places
+        )
+        # An empty row gets an empty score, so that the rest line up.
+        datafiles.write(out, table if places is None else table.reindex(range(places[-1] + 1)))
+
+
+@click.command()
+@shared.model_argument
+@click.argument("data", type=shared.DATA)
+@click.option("--out", required=True, type=shared.OUTPUT, help="The completed data, as for sample.")
+@click.option(
+    "--draws",
+    type=COUNT,
+    default=1,
+    show_default=True,
+    help="How many completions, one below the other. A table numbers them in a column .draw.",
+)
+@shared.reading_options
+@shared.running_options
+def impute(
+    model_file: Path,
+    data: Path,
+    out: Path,
+    draws: int,
+    device: str | None,
+    seed: int | None,
+    **reading: Any,
+) -> None:
+    """Fill the missing cells of DATA with draws given the rest of their row."""
+    import pandas as pd
+
+    shared.check_output(out, model_file, data)
+    model = shared.load(model_file, device)
+    rows = shared.read(data, model=model, **reading).rows
+    text = isinstance(rows, pd.DataFrame) and any(kind.kind not in "biuf" for kind in rows.dtypes)
+    _check_fits(model, out, (draws * len(rows), *model.shape), text=text)
+    found = model.impute(rows, shared.context_in(model, rows), draws=draws, seed=seed)
+    if isinstance(found, list):
+        numbered = pd.concat(found, keys=range(draws), names=[".draw"]).reset_index(0)
+        _write(model, out, numbered if draws > 1 else found[0])
+    else:
+        _write(model, out, model.space.write(found.reshape(-1, *model.shape)))
+
+
+def _given(model: "Family", given: tuple[str, ...], path: Path | None, reading: Any) -> Any:
+    """Return the given columns of a conditional model as a DataFrame."""
+    import pandas as pd
+
+    from probgen.cli.cells import tidied
+    from probgen.space.arrays import select
+
+    names = model.contexts.columns if model.contexts.width else None
+    if not names:
+        if given or path:
+            raise ValueError("This model is not conditional. Fit one with --given COLUMN.")
+        return None
+    if bool(given) == bool(path):
+        raise ValueError(
+            f'This model is conditional on {names}. Pass --given "{names[0]}=VALUE" for each, or '
+            "else --given-in FILE."
+        )
+    if path is not None:
+        frame = shared.context_in(model, shared.read(path, model=model, **reading).rows)
+    else:
+        values = shared.pairs("--given", given)
+        labels, decimal = frozenset(values.values()) - {""}, reading["decimal"] or "."
+        frame = pd.DataFrame(
+            {k: tidied(pd.Series([v]), decimal, labels, True, []) for k, v in values.items()}
+        )
+        if len(values) > len(names):
+            raise ValueError(f"Only {names} can be given. To fix others, use probgen impute.")
+    return pd.concat(select(frame, names, "What is given"), axis=1)
+
+
+def _check_fits(model: "Family", out: Path, shape: tuple[int, ...], *, text: bool = False) -> None:
+    from probgen.cli import datafiles
+
+    columns = [
+        c for table in (model.space.table, model.contexts.table) if table for c in table.columns
+    ]
+    text = text or any(c.unit or any(isinstance(v, str) for v in c.labels) for c in columns)
+    datafiles.check_output(out, shape, numbers=not text)
+
+
+def _write(model: "Family", out: Path, rows: Any) -> None:
+    import torch
+
+    from probgen.cli import datafiles
+    from probgen.space.pictures import as_bytes
+
+    likelihood = model.space.likelihood
+    rows = rows.cpu().numpy() if isinstance(rows, torch.Tensor) else rows
+    if out.suffix.lower() in (".png", ""):
+        rows = as_bytes(rows, likelihood)
+    elif likelihood.support.is_discrete and not hasattr(rows, "columns"):
+        rows = rows.astype(int)
+    elif likelihood.support.is_discrete:
+        rows = rows.astype({name: int for name in model.space.columns or () if name in rows})
+    datafiles.write(out, rows)
+    click.echo(f"Wrote {len(rows)} rows to {out}.")

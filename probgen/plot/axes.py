@@ -1,0 +1,37 @@
+"""What the plots share: their axes, their rows and their text."""
+
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+import torch
+from torch import Tensor
+
+from probgen.algorithms.chunks import take
+from probgen.families.base import Family
+
+
+def axes(ax: Any, rows: int = 1, columns: int = 1, size: tuple[float, float] = (6, 4)) -> Any:
+    """Return the user's axes, or new ones: one, or an array of them, each of this size."""
+    if ax is None:
+        figure = (columns * size[0], rows * size[1])
+        return plt.subplots(rows, columns, figsize=figure, layout="constrained")[1]
+    if np.size(ax) != rows * columns:
+        raise ValueError(f"This plot needs {rows} x {columns} axes, and ax= has {np.size(ax)}.")
+    return np.ravel(ax)[0] if rows * columns == 1 else np.reshape(ax, (rows, columns)).squeeze()
+
+
+def some_rows(
+    model: Family, x: Any, context: Any, most: int
+) -> tuple[Tensor, Tensor | None, Tensor]:
+    """Return rows from all over the data, their contexts as calls take them, and their places."""
+    x = model.space.read(x, convert=False)
+    given = model.contexts.read_rows(context, len(x))
+    places = torch.linspace(0, len(x) - 1, min(most, len(x)), dtype=torch.float64).long()
+    return model.space.read(x[places]), take(given, places), places
+
+
+def plain(text: Any) -> str:
+    """Return a user's text so that matplotlib does not read it as a formula."""
+    text = str(text)
+    return (text if len(text) <= 24 else text[:21] + "...").replace("$", r"\$")
