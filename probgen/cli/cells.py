@@ -81,7 +81,8 @@ def tidied(
         found = numbers.astype(object).mask(bad, text) if bad.any() else numbers
     else:
         found = text if verbatim else _one_spelling(text, codes, values.name, notes)
-    result = found.reindex(codes).set_axis(values.index).rename(values.name).infer_objects()
+    result = found.reindex(codes).set_axis(values.index).infer_objects()
+    result.name = values.name
     whole = result.dtype.kind == "f" and (result % 1 == 0).all() and result.abs().max() < 2**53
     return result.astype("int64") if whole else result
 

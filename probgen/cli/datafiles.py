@@ -74,10 +74,10 @@ def _read_file(path: Path, suffix: str, hints: Hints, notes: list[str]) -> Rows:
     if suffix == ".xlsx":
         with pd.ExcelFile(path, engine="openpyxl") as book:
             options: dict[str, Any] = {"header": None, "dtype": object, "keep_default_na": False}
-            shown = [sheet.title for sheet in book.book if sheet.sheet_state == "visible"]  # type: ignore[union-attr]
+            shown = [sheet.title for sheet in book.book if sheet.sheet_state == "visible"]
             if len(shown) > 1:
                 notes.append(f"Read only the first sheet, {shown[0]!r}.")
-            return sheets.read_sheet(book.parse(shown[0], **options), hints, notes)  # type: ignore[attr-defined]
+            return sheets.read_sheet(book.parse(shown[0], **options), hints, notes)
     from bs4 import UnicodeDammit
 
     text = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"]).unicode_markup
@@ -137,7 +137,7 @@ def _write_table(file: BinaryIO, suffix: str, frame: pd.DataFrame) -> None:
     try:
         with pd.ExcelWriter(file, engine="openpyxl") as writer:
             frame.to_excel(writer, index=False)
-            for cell in (cell for row in writer.book.active.iter_rows() for cell in row):  # type: ignore[union-attr]
+            for cell in (cell for row in writer.book.active.iter_rows() for cell in row):
                 if cell.data_type in (
                     "f",
                     "e",

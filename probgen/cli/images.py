@@ -28,8 +28,8 @@ def read_folder(folder: Path) -> np.ndarray:
     rows = np.empty(0, np.uint8)
     for i, path in enumerate(paths):
         with Image.open(path) as image:
-            cells = np.atleast_3d(ImageOps.exif_transpose(image).convert("L" if grey else "RGB"))
-        cells = cells.transpose(2, 0, 1)
+            upright = ImageOps.exif_transpose(image).convert("L" if grey else "RGB")
+        cells = np.atleast_3d(np.asarray(upright)).transpose(2, 0, 1)
         rows = rows if i else np.empty((len(paths), *cells.shape), np.uint8)
         if cells.shape != rows.shape[1:]:
             sizes = ["x".join(map(str, shape[:-3:-1])) for shape in (cells.shape, rows.shape)]

@@ -136,7 +136,7 @@ def impute(
     _check_fits(model, out, (draws * len(rows), *model.shape), text=text)
     found = model.impute(rows, shared.context_in(model, rows), draws=draws, seed=seed)
     if isinstance(found, list):
-        numbered = pd.concat(found, keys=range(draws), names=[".draw"]).reset_index(0)
+        numbered: Any = pd.concat(found, keys=range(draws), names=[".draw"]).reset_index(0)
         _write(model, out, numbered if draws > 1 else found[0])
     else:
         _write(model, out, model.space.write(found.reshape(-1, *model.shape)))

@@ -82,7 +82,7 @@ def chain(
     for column, stage in enumerate(stages[::-1]):
         abar = float(model.schedule.alpha_bar(path[stage]))
         there = model.space.to_data(abar**0.5 * start + (1 - abar) ** 0.5 * noise, draws=False)
-        for cell, rows in ((grid[0, column], there), (grid[1, STAGES - 1 - column], back[stage])):  # type: ignore[call-overload]
+        for cell, rows in ((grid[0, column], there), (grid[1, STAGES - 1 - column], back[stage])):
             if images:
                 _show(cell, tiled(_bytes(model, rows), fill=128))
             else:

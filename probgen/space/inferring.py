@@ -134,7 +134,7 @@ def _numeric_kind(values: pd.Series, distinct: int) -> str:
 def _check_categories(values: pd.Series, labels: pd.Series, declared: bool) -> None:
     """Leave out text that is not a choice among labels, which the model would have to store."""
     n, distinct, name = len(values), len(labels), str(values.name)
-    wordy = labels.str.split().str.len().mean() >= 5
+    wordy = labels.str.count(r"\S+").mean() >= 5
     once = values.value_counts().eq(1).any()
     many = distinct > (20 if _ID.search(name) or _PERSONAL.search(name) else max(20, n / 4))
     unique = n >= 4 and distinct >= 0.8 * n

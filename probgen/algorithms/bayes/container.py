@@ -46,7 +46,7 @@ class Labels:
                 coords[dims[-1]] = np.array(columns)
             arrays[name] = ((*leading, *dims), array)
         sizes = xarray.Dataset(arrays).sizes
-        coords = {dim: np.arange(size) for dim, size in sizes.items()} | coords  # type: ignore[operator]
+        coords = {str(dim): np.arange(size) for dim, size in sizes.items()} | coords
         coords |= {dim: np.asarray(labels) for dim, labels in self.coords.items() if dim in sizes}
         return xarray.Dataset(arrays, coords)
 

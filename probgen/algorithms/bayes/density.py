@@ -6,16 +6,13 @@ import torch
 from torch import Tensor
 
 from probgen.algorithms.bayes.batching import Batcher
+from probgen.algorithms.bayes.cost import Counter
 from probgen.algorithms.bayes.program import Program, Values
 from probgen.algorithms.bayes.sites import Site
 from probgen.algorithms.chunks import pieces
 from probgen.algorithms.smc.particles import Particles, Target
 
-# Work is counted in the numbers that a backward pass needs, which unlike time repeats exactly.
-# One of them takes some nanoseconds. These are Python's cost in the same unit.
-WORK_PER_TENSOR = 8_000
-WORK_PER_SITE = 50_000
-MOST_SAVED = 1 << 25  # The numbers held at once.
+MOST_NUMBERS = 1 << 27  # Held at once, for a backward pass.
 CHECKED = 4
 
 
@@ -150,30 +147,23 @@ class Density(Target):
 
     def _measure(self, u: Tensor) -> None:
         """Find out whether there is a gradient, and what one evaluation costs."""
-        sizes: list[int] = []
-
-        def count(saved: Tensor) -> Tensor:
-            sizes.append(saved.numel())
-            return saved
-
-        def saved(n: int) -> tuple[int, int]:
-            sizes.clear()
-            with torch.autograd.graph.saved_tensors_hooks(count, lambda saved: saved):
-                self.evaluate(u[:n], 1.0)
-            return len(sizes), sum(sizes)
-
         try:
-            saved(2)  # The way of batching may change here.
-            (few, first), (more, second) = saved(2), saved(3)
+            self.evaluate(u, 1.0)
         except RuntimeError:  # As from numpy() on a latent.
             self.differentiable = False
-            few = more = first = second = 0
-        self.width = max(second - first, 0) + 20 * self.dim + 100
-        self.batcher.chunk = max(1, min(16_384, int(MOST_SAVED // self.width)))
-        python = WORK_PER_SITE * len(self.program.sites)
-        self.overhead = python + WORK_PER_TENSOR * few
+        free = self._split(u[0].clone().requires_grad_(self.differentiable))
+        with torch.enable_grad():
+            with Counter(by_gradient=self.differentiable) as priors:
+                pairs = self.program.generators.items()
+                generated = {name: make(free[name], context) for name, (make, context) in pairs}
+            with Counter(by_gradient=self.differentiable) as rest:
+                self._terms(free, generated)
+        self.width = priors.numbers + rest.numbers + 100 * self.dim  # The last is the moves' own
+        self.overhead = priors.python + rest.python
+        # Enough to hide Python's cost. Any more only falls out of the cache.
+        self.batcher.chunk = max(1, int(min(MOST_NUMBERS, 16 * self.overhead) // self.width))
         if self.batcher.way == "looped":
-            self.width += python + WORK_PER_TENSOR * (more - few) / 2
+            self.width += rest.python
             self.batcher.chunk = min(self.batcher.chunk, 256)
 
 

@@ -32,8 +32,8 @@ def agreement(values: Values) -> Agreement:
             ess = effective_sample_size(torch.cat([bulk[:, :half], bulk[:, -half:]]))
             found.append((float(r_hat.max()), float(ess.nan_to_num(1).min()), name))
             cells += some.shape[-1]
-    r_hat, _, worst = max(found)
-    return Agreement(r_hat, min(ess for _, ess, _ in found), worst, cells)
+    largest, _, worst = max(found)
+    return Agreement(largest, min(ess for _, ess, _ in found), worst, cells)
 
 
 def _scores(draws: Tensor) -> Tensor:

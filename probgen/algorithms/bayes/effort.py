@@ -11,10 +11,10 @@ from probgen.algorithms.bayes.diagnostics import Agreement, agreement
 from probgen.algorithms.bayes.program import Values
 from probgen.algorithms.smc.tempering import Effort, Runs, temper
 
-# In `Density`'s unit of work, of which two CPU cores do about 3e8 in a second.
-FIRST_WORK = 8e9  # The first round is sized for this much, or EVALUATIONS of each particle.
-POLISH_WORK = 2e10  # Chains that agree are improved while a round takes no more than this.
-MOST_WORK = 2e11  # And those that do not, while it takes no more than this.
+# In `cost`'s unit of work, of which two CPU cores do about 7e8 in a second.
+FIRST_WORK = 2e10  # The first round is sized for this much, or EVALUATIONS of each particle.
+POLISH_WORK = 2.5e10  # Chains that agree are improved while a round takes no more than this.
+MOST_WORK = 4e11  # And those that do not, while it takes no more than this.
 EVALUATIONS = 100
 LEAST_PARTICLES = 32
 MOST_NUMBERS = 1 << 25  # In the whole population.
@@ -35,10 +35,10 @@ class Result(NamedTuple):
 
     @property
     def evidence_error(self) -> float:
-        """The standard error of the chains' mean log evidence."""
+        """The error of the chains' mean log evidence: their scatter, and what they all may miss."""
         found = self.runs.log_evidence
         variance = float(found.var()) if len(found) > 1 else 0.0
-        return math.sqrt(max(variance, self.runs.least_variance) / len(found))
+        return math.sqrt(max(variance, self.runs.least_variance) / len(found) + self.runs.lag**2)
 
     def faults(self) -> list[str]:
         """Return the reasons not to trust the draws."""

@@ -99,7 +99,7 @@ def _of_mcmc(mcmc: MCMC) -> tuple[Values, Values]:
     latents = mcmc.get_samples(group_by_chain=True)
     diverging = torch.zeros(next(iter(latents.values())).shape[:2], dtype=torch.bool)
     for chain, report in enumerate(mcmc._diagnostics):
-        diverging[chain, (report or {}).get("divergences", [])] = True  # type: ignore[attr-defined]
+        diverging[chain, (report or {}).get("divergences", [])] = True
     return latents, {"diverging": diverging}
 
 

@@ -43,7 +43,7 @@ def draw(
     standard = Normal(zero[..., None], 1).expand((*zero.shape, sampler.size)).to_event(1)
     site = f"{name}.noise"
     noise = pyro.sample(site, standard, infer={"noise_of": name})  # type: ignore[arg-type]
-    x = _generate(generate, noise, context, name=site)  # type: ignore[call-arg]
+    x = _generate(generate, noise, context, name=site)
     assert x is not None
     # As pyro.deterministic, which has no place for the columns' names.
     infer: Any = {"_deterministic": True, "columns": chain.space.columns}

@@ -92,7 +92,9 @@ def seeded_program(
     seed: int | None,
 ) -> Iterator[Program]:
     """Open a program under a seed. Only running it would show its device, so that covers CUDA."""
-    with seeded(seed, torch.device("cuda") if torch.cuda.is_initialized() else None):
+    device = torch.device("cuda") if torch.cuda.is_initialized() else None
+    # Without Pyro's checks, a value outside a support has no density, and raises nothing.
+    with seeded(seed, device), pyro.validation_enabled(False):
         yield Program(model, args, kwargs)
 
 

@@ -50,7 +50,7 @@ def metric(u: Tensor, gradient: Tensor) -> Factor:
     """
     (z, centre), (g, _) = _centred(_thinned(u)), _centred(_thinned(gradient))
     wide = _size(z, centre)
-    scale = (wide / _size(g, 0).maximum(0.1 / wide)).sqrt()
+    scale = (wide / _size(g, 0 * centre).maximum(0.1 / wide)).sqrt()
     z, g = z / scale, g * scale
     basis = _basis([z, g])
     of_points, of_gradients = _moments(z @ basis), _moments(g @ basis)
@@ -73,7 +73,7 @@ def _centred(rows: Tensor) -> tuple[Tensor, Tensor]:
     return z - z.mean(0), middle + z.mean(0)
 
 
-def _size(z: Tensor, centre: Tensor | float) -> Tensor:
+def _size(z: Tensor, centre: Tensor) -> Tensor:
     """Return each column's spread. One that has collapsed to a point gets a little."""
     size = z.square().mean(0).sqrt()
     return torch.where(size > 1e-12 * abs(centre) + 1e-100, size, 1e-4 * (1 + abs(centre)))

@@ -39,6 +39,7 @@ class Runs(NamedTuple):
     likelihood: Tensor  # (runs, draws)
     log_evidence: Tensor  # (runs,)
     least_variance: float  # That of one log evidence, had the moves mixed perfectly.
+    lag: float  # How much higher it is by a bridge, which also asks the particles after they move.
     stages: int
     finished: bool  # Or else it was cut short, and the last moves were left out.
 
@@ -54,20 +55,24 @@ def temper(
     """Run SMC, and tell `report` of each new beta. Past the deadline, end as soon as can be."""
     n, mixer = effort.particles, Mixer(target, effort.patience)
     particles, log_evidence = _start(target, runs, n)
-    beta, variance, stages, finished = 0.0, 0.0, 0, True
+    beta, variance, lag, stages, finished = 0.0, 0.0, 0.0, 0, True
     while beta < 1:
         stages += 1
         finished = stages < MOST_STAGES and time.monotonic() < deadline
         likelihood = particles.likelihood.view(runs, n)
         following = _next_beta(likelihood, beta) if finished else 1.0
-        log_weights, beta = (following - beta) * likelihood, following
-        log_evidence = log_evidence + log_weights.logsumexp(1) - math.log(n)
+        rise, beta = following - beta, following
+        log_weights = rise * likelihood
+        log_evidence = log_evidence + _log_mean(log_weights)
         variance += float((1 / effective_size(log_weights) - 1 / n).mean())
         particles = _resampled(particles, log_weights, n if beta < 1 else min(n, max(draws, 32)))
         report(beta)
         if finished:
             mixer.refit()
             particles = mixer(particles, beta, MEMORY)
+        back = -rise * particles.likelihood.view(runs, -1)
+        bridge = _log_mean(log_weights / 2) - _log_mean(back / 2)
+        lag += float((bridge - _log_mean(log_weights)).mean())
 
     states = []
     for turn in range(math.ceil(draws * runs / len(particles.u))):
@@ -79,12 +84,12 @@ def temper(
         report(1.0)
     found = torch.stack(states, 1).view(runs, -1, target.dim + 1)
     found = found[:, torch.arange(draws, device=found.device) * found.shape[1] // draws]
-    return Runs(found[..., :-1], found[..., -1], log_evidence, variance, stages, finished)
+    return Runs(found[..., :-1], found[..., -1], log_evidence, variance, lag, stages, finished)
 
 
 def _start(target: Target, runs: int, n: int) -> tuple[Particles, Tensor]:
     """Return draws of the prior at which the likelihood is not zero, and the log of their share."""
-    batches, found = [], torch.zeros(())
+    batches, found = list[Particles](), torch.zeros(())
     while len(batches) < MOST_STARTS and found.min() < n / 4:
         batches.append(target.evaluate(target.draw(runs * n)))
         found = batches[-1].likelihood.view(runs, n).isfinite().sum(1).cpu() + found
@@ -95,8 +100,11 @@ def _start(target: Target, runs: int, n: int) -> tuple[Particles, Tensor]:
     parts = zip(*(batch[:3] for batch in batches), strict=True)
     pool = Particles(*(torch.stack(v, 1).flatten(0, 1) for v in parts))
     log_weights = pool.likelihood.view(runs, -1).isfinite().double().log()
-    log_share = log_weights.logsumexp(1) - math.log(log_weights.shape[1])
-    return _resampled(pool, log_weights, n), log_share
+    return _resampled(pool, log_weights, n), _log_mean(log_weights)
+
+
+def _log_mean(log_weights: Tensor) -> Tensor:
+    return log_weights.logsumexp(1) - math.log(log_weights.shape[1])
 
 
 def _next_beta(likelihood: Tensor, beta: float) -> float:

@@ -1,0 +1,160 @@
+"""ArviZ's container. CI runs this file on ArviZ 0.23 and on 1.x."""
+
+import arviz as az
+import matplotlib
+import numpy as np
+import pandas as pd
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from pyro.infer import MCMC, NUTS
+from pyro.infer.autoguide import AutoDelta
+from scipy import stats
+
+import probgen
+from tests.helpers import assert_mean, small
+
+matplotlib.use("agg")
+OLD = az.__version__.startswith("0.")
+X, Y = torch.linspace(-1, 1, 6), torch.tensor([-0.9, -0.2, -0.4, 0.5, 0.3, 1.1])
+PRECISION = 1 + float(X @ X)
+MEAN = float(X @ Y) / PRECISION
+
+
+def line(x, y=None):
+    slope = pyro.sample("slope", dist.Normal(0, 1))
+    with pyro.plate("point", len(x)):
+        pyro.sample("y", dist.Normal(pyro.deterministic("mean", slope * x), 1), obs=y)
+
+
+def run(model, *args, **options):
+    return probgen.posterior(
+        model, *args, **{"draws": 50, "chains": 2, "progress": False} | options
+    )
+
+
+def guide_with(scale):
+    return lambda *args: pyro.sample("slope", dist.Normal(MEAN, scale / PRECISION**0.5))
+
+
+def test_every_group_is_there_and_the_log_likelihood_is_right():
+    idata = run(line, X, Y, coords={"point": list("abcdef")})
+    slope = idata.posterior["slope"].values
+    expected = stats.norm(slope[..., None] * X.numpy()).logpdf(Y)
+    assert idata.log_likelihood["y"].values == pytest.approx(expected, abs=1e-5)
+    for group, name in [
+        ("posterior", "mean"),
+        ("posterior_predictive", "y"),
+        ("prior_predictive", "y"),
+    ]:
+        assert idata[group][name].dims == ("chain", "draw", "point")
+    assert idata.observed_data["y"].sel(point="b") == Y[1].item()
+    assert idata.sample_stats["log_marginal_likelihood"].shape == (2,)
+    assert_mean(idata.prior["slope"].values[0] ** 2, 1)
+
+
+def test_arviz_summarises_compares_plots_and_stores_it(tmp_path):
+    fits = {"line": run(line, X, Y, draws=500), "flat": run(line, 0 * X, Y, draws=500)}
+    idata = fits["line"]
+    assert az.summary(idata).loc["slope", "r_hat"] == pytest.approx(1, abs=0.02)
+    covariance = np.outer(X, X) + np.eye(6)
+    others = [np.delete(np.arange(6), i) for i in range(6)]
+    rest = sum(stats.multivariate_normal(cov=covariance[np.ix_(i, i)]).logpdf(Y[i]) for i in others)
+    exact, loo = 6 * stats.multivariate_normal(cov=covariance).logpdf(Y) - rest, az.loo(idata)
+    assert (loo.elpd_loo if OLD else loo.elpd) == pytest.approx(exact, abs=0.15)
+    assert (
+        az.compare({"line": idata, "other": run(line, -(X.flip(0) ** 2), Y, draws=500)}).index[0]
+        == "line"
+    )
+    az.plot_ppc(idata, num_pp_samples=5) if OLD else az.plot_ppc_dist(idata, num_samples=5)
+    idata.to_netcdf(tmp_path / "fit.nc")
+    back = az.from_netcdf(tmp_path / "fit.nc")
+    assert back.posterior["mean"].equals(idata.posterior["mean"])
+    assert back.posterior.attrs["converged"] == 1
+
+
+def test_dims_follow_plates_and_columns_and_keep_real_axes_of_one():
+    prior = small(
+        "VAE", pd.DataFrame(np.random.default_rng(0).normal(size=(20, 3)), columns=[*"abc"])
+    )
+
+    def model():
+        prior.prior("one")
+        pyro.sample("lone", dist.Normal(torch.zeros(1), 1).to_event(1))
+        days, single = pyro.plate("day", 3, dim=-2), pyro.plate("single", 1, dim=-1)
+        with days:
+            x = prior.prior("x")
+        with days, single:
+            pyro.sample("y", dist.Normal(x, 9).to_event(1), obs=torch.zeros(3, 1, 3))
+
+    idata = run(model, dims={"lone": ["mine"]})
+    found = idata.posterior
+    assert found["x"].dims[2:] == ("day", "x_column")
+    assert found["one"].sel(one_column="b").shape == (2, 50)
+    assert (found["lone"].dims[2:], found["lone"].shape) == (("mine",), (2, 50, 1))
+    assert idata.log_likelihood["y"].dims[2:] == ("day", "single")
+
+
+def test_observations_outside_a_plate_are_each_scored_and_drawn():
+    def model():
+        pyro.sample("y", dist.Normal(pyro.sample("m", dist.Normal(0, 1)), 1), obs=Y)
+        pyro.sample("z", dist.Normal(torch.zeros(6), 1).to_event(1), obs=Y)
+
+    idata = run(model)
+    for group in (idata.log_likelihood, idata.posterior_predictive):
+        assert group["y"].shape == group["z"].shape == (2, 50, 6)
+    assert len(np.unique(idata.posterior_predictive["z"])) > 590
+
+
+@pytest.mark.filterwarnings("ignore:The guide is far")
+def test_a_latent_for_each_row_leaves_the_log_likelihood_out():
+    rows = torch.randn(5, 2)
+    vae = small("VAE", rows)
+    idata = probgen.to_arviz(vae.model, vae.guide, rows, draws=50)
+    assert not hasattr(idata, "log_likelihood")
+    assert "harmonic" in idata.posterior.attrs["log_likelihood_note"]
+    assert idata.posterior_predictive["x"].shape == (1, 50, 5, 2)
+
+
+def test_a_variational_fit_is_marked_and_carries_its_pareto_k():
+    good = probgen.to_arviz(line, guide_with(1.1), X, Y, draws=500).posterior
+    assert good["slope"].shape == (1, 500)
+    assert good.attrs["inference_method"] == "variational"
+    assert good.attrs["pareto_k"] < 0.5
+
+    # In many dimensions, a narrow guide's weights have a very heavy tail.
+    def wide(scale=1.0):
+        pyro.sample("v", dist.Normal(torch.zeros(30), scale).to_event(1))
+
+    for model, guide in ((wide, lambda: wide(0.3)), (wide, AutoDelta(wide))):
+        with pytest.warns(UserWarning, match="far from the posterior"):
+            assert probgen.to_arviz(model, guide, draws=500).posterior.attrs["pareto_k"] > 0.7
+
+
+def test_an_mcmc_run():
+    mcmc = MCMC(NUTS(line), 50, 50, disable_progbar=True)
+    with pytest.raises(ValueError, match="has not run"):
+        probgen.to_arviz(line, mcmc, X, Y)
+    mcmc.run(X, Y)
+    idata = probgen.to_arviz(line, mcmc, X, Y)
+    assert np.array_equal(idata.posterior["mean"][0], mcmc.get_samples()["slope"][:, None] * X)
+    assert idata.sample_stats["diverging"].shape == (1, 50)
+
+
+def test_predict_at_new_inputs():
+    idata, new = run(line, X, Y, draws=500), torch.tensor([10.0, -3.0])
+    found = probgen.predict(line, idata, new).posterior_predictive
+    assert np.allclose(found["mean"], idata.posterior["slope"].values[..., None] * new.numpy())
+    noise = (found["y"] - found["mean"]).values.reshape(-1, 2)
+    assert_mean(noise, 0)
+    assert_mean(noise**2, 1)
+
+
+def test_predict_names_a_latent_whose_plate_has_changed():
+    def model(n):
+        with pyro.plate("rows", n):
+            pyro.sample("own", dist.Normal(0, 1))
+
+    with pytest.raises(ValueError, match=r"'own' have shape \(3,\)"):
+        probgen.predict(model, run(model, 3), 4)
