@@ -25,7 +25,7 @@ def speed(name: str, idata, seconds: float) -> float:
 
 
 def main() -> None:
-    parser = options.parser(__doc__, "process.png")
+    parser = options.parser(__doc__, "process.png", steps=40_000)
     parser.add_argument("--curves", type=int, default=60_000, help="to learn the prior from")
     parser.add_argument("--nuts", type=int, default=0, help="its draws, after as many to warm up")
     args = parser.parse_args()

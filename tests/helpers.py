@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+import pandas as pd
 import torch
 from torch import nn
 
@@ -79,3 +81,27 @@ def random_mixture(dim, parts):
     root = torch.randn(parts, dim, dim, dtype=torch.float64) * 0.5 / math.sqrt(dim)
     covariances = root @ root.mT + 0.04 * torch.eye(dim)
     return GaussianMixture(0.5 + torch.rand(parts), 1 + 2 * torch.randn(parts, dim), covariances)
+
+
+def mixed_frame(n=120):
+    """A table with a column of every type, some gaps, and three columns that are to be left out."""
+    rng = np.random.default_rng(0)
+    size = rng.normal(size=n)
+    grades = pd.Categorical(rng.choice(["poor", "fair", "good"], n), ["poor", "fair", "good"], True)
+    frame = {
+        "id": np.arange(n),
+        "change": np.where(rng.random(n) < 0.1, np.nan, rng.normal(size=n)),
+        "carat": np.exp(size / 2).round(2),
+        "share": rng.beta(2, 1, n),
+        "visits": rng.poisson(2, n),
+        "grams": 25 * (160 + 20 * size).astype(int),
+        "claim": rng.exponential(100, n) * (rng.random(n) < 0.5),
+        "member": size > 0,
+        "colour": rng.choice(np.array(["red", "=1+1", "grün", None]), n).tolist(),
+        "grade": grades,
+        "day": pd.Timestamp("2024-01-01") + pd.to_timedelta(rng.integers(300, size=n), "D"),
+        "site": "north",
+        "mail": [f"user{i % 7}@example.org" for i in range(n)],
+        "note": [f"a remark on row {i} of the table" for i in range(n)],
+    }
+    return pd.DataFrame(frame)

@@ -1,12 +1,19 @@
+import random
+import signal
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
+from click.testing import CliRunner
 
 import probgen
+from probgen.algorithms import files
 from probgen.algorithms.training import checkpoint
-from tests.helpers import FAMILIES, fit, weights
+from probgen.algorithms.training.run import Run
+from probgen.cli.commands import main
+from tests.helpers import FAMILIES, fit, mixed_frame, weights
 
 
 def run(family, steps, folder=None, seed=0, rows=100, **options):
@@ -72,3 +79,54 @@ def test_another_runs_checkpoint_is_refused_and_kept(change, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         run(**{"family": "VAE", "steps": 20, "folder": tmp_path} | change)
     assert (tmp_path / "checkpoint.safetensors").read_bytes() == saved
+
+
+COMMAND = """
+from probgen.algorithms.training import checkpoint
+from probgen.cli.commands import main
+checkpoint.SECONDS_BETWEEN, checkpoint.MOST_TIME_SHARE = 0.02, 0.5  # So that kills hit saves too.
+main()
+"""
+
+
+def start(folder, out, *more):
+    line = ["fit", "in.csv", "--out", out, "--seed", "0", "--device", "cpu", "--quiet", *more]
+    return subprocess.Popen([sys.executable, "-c", COMMAND, *line], cwd=folder)
+
+
+def wait_for_a_save(process, path):
+    before = path.stat().st_mtime_ns if path.exists() else None
+    while process.poll() is None and (not path.exists() or path.stat().st_mtime_ns == before):
+        time.sleep(0.005)
+
+
+def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(tmp_path):
+    mixed_frame()[["change", "carat", "colour"]].to_csv(tmp_path / "in.csv", index=False)
+    unbroken, moments = start(tmp_path, "unbroken", "--steps", "400"), random.Random(0)
+    line = ("resumed", "--steps", "400", "--checkpoint", "run")
+    for _ in range(3):
+        process = start(tmp_path, *line)
+        wait_for_a_save(process, tmp_path / "run" / "checkpoint.safetensors")
+        time.sleep(0.2 * moments.random())
+        process.kill()
+        assert process.wait() == -signal.SIGKILL
+    assert start(tmp_path, *line).wait() == unbroken.wait() == 0
+    first, second = (files.read(tmp_path / name, "model") for name in ("resumed", "unbroken"))
+    assert files.digest(str(first[0]), first[1]) == files.digest(str(second[0]), second[1])
+    assert len(list((tmp_path / "run").iterdir())) == 1
+
+
+def test_ctrl_c_keeps_the_best_model_so_far_and_the_earlier_file(tmp_path, monkeypatch):
+    step = Run.step
+
+    def interrupted(run, rows):
+        if run.history.steps == 140:
+            raise KeyboardInterrupt
+        step(run, rows)
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(Run, "step", interrupted)
+    mixed_frame()[["carat"]].to_csv("in.csv", index=False)
+    for name in ("model", "model.interrupted"):
+        assert CliRunner().invoke(main, "fit in.csv --out model --model vae").exit_code == 1
+        assert probgen.load(name).history.best_step in (128, 140)

@@ -1,16 +1,18 @@
+import re
 import subprocess
 import sys
 
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from click.testing import CliRunner
+from PIL import Image
 
 import probgen
 from probgen.cli import datafiles
 from probgen.cli.commands import main
-
-ROWS = np.array([[1.5, 20.0], [2.5, -30.0], [0.125, 1e-6]])
+from tests.helpers import mixed_frame
 
 
 @pytest.fixture(autouse=True)
@@ -22,7 +24,7 @@ def _in_a_folder(tmp_path, monkeypatch):
 
 
 def read(path, header, decimal=None):
-    return datafiles.read(path, header, decimal).rows
+    return datafiles.read(path, datafiles.Hints(header, decimal)).rows
 
 
 def run(line, code=0):
@@ -62,67 +64,7 @@ def test_integer_images_go_in_and_come_out():
     run("fit images.npy --out model --model vae --likelihood discretized --levels 4 --steps 2")
     run("sample model -n 50 --out drawn.npy")
     assert set(np.unique(np.load("drawn.npy"))) <= {0, 1, 2, 3}
-    assert "Write a .npy" in run("sample model --out drawn.csv", code=1)
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "a,b\n1.5,20\n2.5,-30\n0.125,1e-6\n",
-        "\ufeffa,b\r\n1.5,20\r\n2.5,-30\r\n0.125,1e-6",
-        '"a";"b"\n1.5;20\n2.5;-30\n0.125;1e-6\n',
-        "a;b\n1,5;20\n2,5;-30\n0,125;1e-6\n",
-        "a\tb\n1.5\t20\n2.5\t-30\n0.125\t1e-6\n",
-        "\n a , b \n1.5 , 20\n\n2.5, -30\n0.125, 1e-6\n,\n",
-        "# a,b\n1.5,20\n2.5,-30\n0.125,1e-6\n",
-        ",a,b\n0,1.5,20\n1,2.5,-30\n2,0.125,1e-6\n",
-        "a,b,\n1.5,20,\n2.5,-30,\n0.125,1e-6,\n",
-    ],
-)
-def test_a_csv_as_people_save_it_reads_like_a_clean_one(text, tmp_path):
-    (tmp_path / "in.csv").write_bytes(text.encode())
-    frame = read(tmp_path / "in.csv", None)
-    assert list(frame) == ["a", "b"]
-    assert np.array_equal(frame, ROWS)
-
-
-def test_a_first_line_of_numbers_is_data_unless_it_counts_the_columns(tmp_path):
-    path = tmp_path / "in.csv"
-    np.savetxt(path, ROWS, delimiter=",")
-    assert np.array_equal(read(path, None), ROWS)
-    assert np.array_equal(read(path, True), ROWS[1:])
-    for index in (False, True):
-        pd.DataFrame(ROWS).to_csv(path, index=index)
-        assert np.array_equal(read(path, None), ROWS)
-    path.write_text("0,1\n1,1\n0,0\n")
-    with pytest.raises(ValueError, match="--header or --no-header"):
-        read(path, None)
-    assert len(read(path, False)) == 3
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("in.csv", b"a,b\n1,2\n3,oops\n", "'oops' in row 1"),
-        ("in.csv", b"a,b\n1,2\n3,\n", "NaN"),
-        ("in.csv", b"1,2\n3,4,5\n", "not a table"),
-        ("in.csv", b"a,b\n1,2,3\n4,5,6\n", "not a table"),
-        ("in.csv", b"a,a\n1,2\n", "used twice"),
-        ("in.csv", b"a\tb\n216\t1,185\n108\t810\n", "separate thousands"),
-        ("in.csv", b"a;b\n216;1.185\n108;810\n", "separate thousands"),
-        ("in.csv", b",2019,2020\n0,1.5,2\n", "--header"),
-        ("in.csv", b"1 2\n3 4\n", "separated by commas"),
-        ("in.csv", b"", "not a table"),
-        ("in.csv", b"a,b\n", "not a table"),
-        ("in.csv", "größe\n1\n".encode("cp1252"), "UTF-8"),
-        ("in.npy", b"\x93NUMPY\x01\x00", "damaged"),
-        ("in.xlsx", b"PK", ".csv or a .npy"),
-    ],
-)
-def test_a_bad_file_gets_a_message(name, content, message, tmp_path):
-    (tmp_path / name).write_bytes(content)
-    assert message in run(f"fit {name} --out model --steps 1", code=1)
-    assert not (tmp_path / "model").exists()
+    assert "End it in .npy" in run("sample model --out drawn.csv", code=1)
 
 
 def test_other_mistakes_get_a_message_and_lose_nothing(tmp_path):
@@ -155,6 +97,61 @@ def test_scores_line_up_with_the_rows_whatever_the_names(tmp_path):
     run("fit years.csv --out model --header --decimal , --steps 1")
     run("score model years.csv --decimal , --out scores.csv")
     assert pd.read_csv("scores.csv").log_likelihood.isna().tolist() == [False, True, False]
+
+
+@pytest.mark.parametrize("suffix", ["csv", "tsv", "xlsx", "parquet"])
+def test_a_mixed_table_goes_through_every_command(suffix, tmp_path):
+    datafiles.write(tmp_path / f"in.{suffix}", mixed_frame())
+    shown = run(f"fit in.{suffix} --out model --model vae --steps 3 --type visits=categorical")
+    for text in (shown, run("info model")):
+        assert re.search(r"visits +categorical", text)
+        assert re.search(r"mail +left out: an identifier", text)
+    run(f"sample model -n 30 --out drawn.{suffix} --seed 0")
+    model = probgen.load("model")
+    written = model.space.read(read(tmp_path / f"drawn.{suffix}", None))
+    assert torch.allclose(written, model.space.read(model.sample(30, seed=0)), rtol=1e-14)
+    run(f"score model drawn.{suffix} --out scores.{suffix}")
+    run(f"impute model in.{suffix} --out filled.{suffix} --draws 2")
+    before, after = (read(tmp_path / f"{name}.{suffix}", None) for name in ("in", "filled"))
+    assert after.notna().all(axis=None)
+    second = after[after.pop(".draw") == 1].reset_index(drop=True)
+    pd.testing.assert_frame_equal(second.mask(before.isna()), before)
+    assert "End it in .csv" in run("sample model --out drawn.npy", code=1)
+
+
+def test_given_columns_make_a_conditional_model():
+    mixed_frame()[["carat", "grade", "visits"]].to_csv("in.csv", index=False)
+    run("fit in.csv --out model --given Grade --given visits --model vae --steps 2")
+    run("sample model -n 3 --given grade=fair --given visits=2 --out drawn.csv")
+    assert pd.read_csv("drawn.csv")[["grade", "visits"]].to_numpy().tolist() == [["fair", 2]] * 3
+    run("sample model --given-in in.csv --out drawn.csv")
+    assert pd.read_csv("drawn.csv").grade.equals(pd.read_csv("in.csv").grade)
+    run("score model drawn.csv")
+    assert "conditional on" in run("sample model --out drawn.csv", code=1)
+    assert "'best'" in run("sample model --given grade=best --given visits=2 --out x.csv", code=1)
+    assert "['size']" in run("fit in.csv --out model --given size", code=1)
+
+
+def test_a_folder_of_images_goes_in_and_a_grid_or_a_folder_comes_out(tmp_path):
+    images = np.random.default_rng(0).integers(256, size=(12, 3, 4, 6), dtype=np.uint8)
+    datafiles.write(tmp_path / "in", images)
+    (tmp_path / "in" / "._0.png").write_bytes(b"not an image")
+    assert np.array_equal(read(tmp_path / "in", None), images)
+    run("fit in --out model --model vae --steps 2")
+    for out in ("grid.png", "drawn", "drawn.npz"):
+        run(f"sample model -n 4 --out {out} --seed 0")
+    assert np.array_equal(read(tmp_path / "drawn", None), read(tmp_path / "drawn.npz", None))
+    assert Image.open("grid.png").size == (13, 9)
+    run("sample model --out drawn", code=1)
+    Image.new("RGB", (2, 2)).save("in/odd.png")
+    assert "odd.png is 2x2" in run("score model in", code=1)
+
+
+def test_an_arrays_gaps_are_filled():
+    run("fit data.npy --out model --model vae --steps 2")
+    np.save("holed.npy", [[np.nan, 5.0]])
+    run("impute model holed.npy --out filled.npy --draws 3")
+    assert (np.abs(np.load("filled.npy") - [1.7e9, 5]) <= [10, 0]).all()
 
 
 def test_help_does_not_import_torch():

@@ -12,7 +12,7 @@ from pyro.infer import SVI, Trace_ELBO, TraceMeanField_ELBO
 from torch.utils.data import DataLoader, TensorDataset
 
 import probgen
-from tests.helpers import FAMILIES, assert_mean, fit, small, weights
+from tests.helpers import FAMILIES, assert_mean, fit, linear_vae, mixed_frame, small, weights
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 CASES = [(family, kind) for family in FAMILIES for kind in ("table", "images")]
@@ -39,7 +39,10 @@ def use_every_feature(family, kind, device, folder):
 
     results = [there.stderr, *there.terms.values(), model.elbo(x, context, samples=2).value]
     results += [model.sample(2, context[0], mean=mean, seed=0) for mean in (False, True)]
-    results.append(model.model(None, context))
+    results += [model.model(None, context), model.prior("x", context[:2])]
+    holed = x[:2].double().flatten(1).index_fill(1, torch.tensor([0]), torch.nan).view_as(x[:2])
+    if (family, kind) != ("DDPM", "table"):  # `use_a_mixed_table` has that.
+        results.append(model.impute(holed.to(device), context[:2], draws=2))
     results.append(model.log_likelihood(x[:2], context[:2], samples=8).stderr)
     pairs = [(model.model, model.guide)]
     if family == "DDPM":
@@ -99,6 +102,18 @@ def use_every_feature(family, kind, device, folder):
     ).abs().max() < 20
 
 
+def use_a_mixed_table(family, device):
+    frame = mixed_frame(40)[["change", "claim", "share", "colour"]]
+    model = small(family, frame, timesteps=200, width=4).to(device)
+    fit(model, frame, steps=2, device=device)
+    holed = frame[frame.isna().any(axis=1)][:2]
+    for score in (model.elbo, model.log_likelihood):
+        assert score(holed, samples=16).value.device == model.like.device
+    assert model.impute(holed, draws=1)[0].notna().all(axis=None)
+    assert model.sample(2).shape == (2, 4)
+    Trace_ELBO().loss(model.model, model.guide, frame.dropna())
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_no_tensor_is_made_on_the_wrong_device(family):
     result = subprocess.run(
@@ -111,6 +126,22 @@ def test_no_tensor_is_made_on_the_wrong_device(family):
 @pytest.mark.parametrize(("family", "kind"), CASES)
 def test_cuda_runs_every_feature(family, kind, tmp_path):
     use_every_feature(family, kind, "cuda", tmp_path)
+
+
+@needs_cuda
+@pytest.mark.parametrize("family", FAMILIES)
+def test_cuda_runs_mixed_tables(family):
+    use_a_mixed_table(family, "cuda")
+
+
+@needs_cuda
+def test_cuda_runs_a_posterior():
+    prior, y = linear_vae().to("cuda"), torch.tensor([3.0], device="cuda")
+
+    def model():
+        pyro.sample("y", pyro.distributions.Normal(prior.prior("x"), 1).to_event(1), obs=y)
+
+    assert_mean(probgen.posterior(model, seed=0).posterior["x"].values.reshape(40, -1).mean(1), 2)
 
 
 @needs_cuda
@@ -141,3 +172,4 @@ if __name__ == "__main__":
         for kind in ("table", "images"):
             with tempfile.TemporaryDirectory() as folder:
                 use_every_feature(sys.argv[1], kind, "other", folder)
+        use_a_mixed_table(sys.argv[1], "other")

@@ -1,4 +1,6 @@
+import functools
 import json
+import operator
 import os
 from pathlib import Path
 
@@ -6,11 +8,15 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
 
 import probgen
+from probgen.algorithms import files
+from probgen.families.loading import describe
 from tests.helpers import FAMILIES, fit, small, weights
 
 STORED = Path(__file__).parent / "stored"
@@ -95,6 +101,44 @@ def test_damage_anywhere_is_refused_or_harmless(saved):
     assert all(str(saved) in message for message in refusals)
 
 
+JUNK = st.recursive(
+    st.sampled_from([None, True, -1, 0, 3, 10**9, 10**30, 0.5, float("nan"), "", "x", "DDPM"]),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.just("x"), inner),
+    max_leaves=3,
+)
+
+
+def places(value, path=()):
+    yield path
+    if isinstance(value, dict | list):
+        for key in value if isinstance(value, dict) else range(len(value)):
+            yield from places(value[key], (*path, key))
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in STORED.glob("v2-*")))
+@settings(max_examples=150, derandomize=True, deadline=None)
+@given(st.data())
+def test_a_forged_description_loads_or_gets_one_clear_error(tmp_path_factory, name, data):
+    contents, tensors = files.read(STORED / name, "model")
+    *parents, key = data.draw(st.sampled_from(list(places(contents))[1:]))
+    functools.reduce(operator.getitem, parents, contents)[key] = data.draw(JUNK)
+    path = tmp_path_factory.getbasetemp() / "forged"
+    files.write(path, "model", contents, tensors)  # With a checksum that fits.
+    for open_it in (probgen.load, describe):
+        try:
+            open_it(path)
+        except ValueError as error:
+            assert str(path) in str(error)  # noqa: PT017
+
+
+@pytest.mark.parametrize("claim", [{"width": 30_000}, {"depth": 10**9}, {"shape": [10**7]}])
+def test_sizes_that_a_file_only_claims_are_never_built(saved, claim):
+    contents, tensors = files.read(saved, "model")
+    files.write(saved, "model", contents | {"options": contents["options"] | claim}, tensors)
+    with pytest.raises(ValueError, match=r"larger networks than it holds|its shape"):
+        probgen.load(saved)
+
+
 def test_other_files_are_named_for_what_they_are(saved, tmp_path):
     tensors, other = load_file(saved), tmp_path / "other"
     save_file(tensors, other)
@@ -137,6 +181,7 @@ def test_saving_over_a_file_keeps_its_permissions_and_links(saved):
 @pytest.mark.parametrize("name", json.loads((STORED / "expected.json").read_text()))
 def test_stored_models_keep_opening_as_the_same_distribution(name):
     case = json.loads((STORED / "expected.json").read_text())[name]
-    estimate = probgen.load(STORED / name).elbo(case["x"], case["context"], samples=4000)
+    rows = [pd.DataFrame(v) if isinstance(v, dict) else v for v in (case["x"], case["context"])]
+    estimate = probgen.load(STORED / name).elbo(*rows, samples=4000)
     error = (estimate.stderr**2 + torch.tensor(case["stderr"]) ** 2).sqrt()
     assert ((estimate.value - torch.tensor(case["value"])).abs() < 5 * error).all()

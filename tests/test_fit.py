@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
 import probgen
+from probgen.algorithms.training import sources
 from probgen.algorithms.training.objectives import has_bfloat16
 from tests.helpers import FAMILIES, Slope, assert_mean, fit, small, weights
 from tests.oracles import chain_covariance, linear_chain_elbo, linear_reverse, regress
@@ -230,3 +231,18 @@ def test_data_finer_than_bfloat16_never_gets_it(scale, learn_units):
     vae.decoder.register_forward_hook(lambda _, __, out: dtypes.add(out.dtype))
     fit(vae, x, steps=2, learn_units=learn_units)
     assert dtypes == {torch.float32}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_memory_map_too_large_to_hold_trains_to_the_same_model(family, tmp_path, monkeypatch):
+    np.save(
+        tmp_path / "x.npy", np.random.default_rng(0).integers(99, size=(300, 2), dtype=np.uint8)
+    )
+    x, found = np.load(tmp_path / "x.npy", mmap_mode="r"), []
+    for most in (sources.MOST_MAPPED, 0):
+        monkeypatch.setattr(sources, "MOST_MAPPED", most)
+        model = getattr(probgen, family).from_data(x, width=4, seed=0)
+        fit(model, x, steps=5, seed=0)
+        found.append(weights(model))
+    assert torch.allclose(*found)
+    assert sources.open_source(model, x, None, None, "x").x.data_ptr() == x.ctypes.data

@@ -34,6 +34,32 @@ def test_a_training_script_reports_a_bound(line, monkeypatch, capsys):
     assert re.search(r"held-out bound: -\d+\.\d+ ± \d", capsys.readouterr().out)
 
 
+@pytest.mark.filterwarnings("ignore:The (chains|data)")  # The priors are hardly trained.
+@pytest.mark.parametrize(
+    ("line", "printed"),
+    [
+        ("recover_demand.py --model VAE", r"Gaussian +error \d+ .* cover \d+%"),
+        ("map_disease.py", r"means differ by \d"),
+        ("replace_process.py --curves 200", r"means differ from the exact ones by \d"),
+    ],
+)
+def test_a_worked_model_reports_and_draws(line, printed, tmp_path, monkeypatch, capsys):
+    name, *arguments = line.split()
+    quick = [
+        "--steps",
+        "5",
+        "--draws",
+        "20",
+        "--max-seconds",
+        "1",
+        "--out",
+        str(tmp_path / "a.png"),
+    ]
+    run_script(name, arguments + quick, monkeypatch)
+    assert re.search(printed, capsys.readouterr().out)
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+
+
 def test_the_walk_prints_one_bound_six_times(monkeypatch, capsys):
     run_script("elbo_to_noise_loss.py", ["--steps", "50"], monkeypatch)
     found = re.findall(r"(-?\d+\.\d+) ± (\d+\.\d+)", capsys.readouterr().out)

@@ -1,6 +1,5 @@
 """`probgen fit` and `probgen info`."""
 
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -69,9 +68,6 @@ def fit(
         } | stated
     rows, context = _split(rows, given)
     likelihood = likelihood or ("discretized" if data.is_dir() else "gaussian")
-    logging.getLogger("probgen").setLevel(
-        logging.WARNING if quiet else logging.ERROR
-    )  # fit lists them.
     model = getattr(probgen, FAMILIES[family]).from_data(
         rows,
         context,

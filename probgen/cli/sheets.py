@@ -41,6 +41,11 @@ def read_text(text: str, hints: Hints, notes: list[str]) -> pd.DataFrame:
         raise ValueError("it is not text")
     text = re.sub(r"\Asep=.\r?\n", "", text).replace("\r\n", "\n").replace("\r", "\n")
     separator, grid = _preview(text)
+    if all(
+        len(row) == 1 and re.fullmatch(r"[-\d.e+]+(\s+[-\d.e+]+)+", row[0])
+        for row in grid[1:] or [[]]
+    ):
+        raise ValueError("its numbers must be separated by commas, semicolons or tabs, not spaces")
     layout = _layout(grid, hints, notes)
     decimal = hints.decimal or cells.decimal_mark(grid[layout.first :], separator)
     stream = io.StringIO(text)
@@ -72,6 +77,7 @@ def read_text(text: str, hints: Hints, notes: list[str]) -> pd.DataFrame:
 
 def read_sheet(sheet: pd.DataFrame, hints: Hints, notes: list[str]) -> pd.DataFrame:
     """Return the table in a spreadsheet's cells."""
+    sheet = sheet.replace(r"^(?='+[=+\-@])", "'", regex=True)  # Here an apostrophe is no escape.
     grid = sheet[:PREVIEW].map(lambda v: "" if pd.isna(v) else str(v).strip()).to_numpy().tolist()
     layout = _layout(grid, hints, notes)
     frame = sheet[layout.first :].reset_index(drop=True)

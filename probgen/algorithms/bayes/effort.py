@@ -69,8 +69,11 @@ def settle(density: Density, chains: int, draws: int, deadline: float, progress:
     affordable = FIRST_WORK / (EVALUATIONS * chains * density.width)
     if deadline < math.inf:
         affordable = min(affordable, _timely(density, deadline) / chains)
-    ample = 4 * max(draws, 64)
-    effort = Effort(int(max(LEAST_PARTICLES, min(affordable, ample))), 1 + (affordable > 2 * ample))
+    # Once there are enough particles, more moves are worth more than more of them.
+    patience = 1 + (affordable > 1000)
+    effort = Effort(
+        int(max(LEAST_PARTICLES, min(affordable / patience, 4 * max(draws, 64)))), patience
+    )
     result = None
     with tqdm(desc="posterior", unit=" stages", disable=not progress, mininterval=0.5) as bar:
 
@@ -94,7 +97,7 @@ def settle(density: Density, chains: int, draws: int, deadline: float, progress:
                 (MOST_WORK if faulty else POLISH_WORK) / work,
                 0.8 * (deadline - time.monotonic()) / seconds,
             )
-            patience = effort.patience + (room >= 4)
+            patience = effort.patience + (room >= 3)
             growth = min(
                 max(2, 1.3 * shortfall),
                 8,
