@@ -4,13 +4,13 @@ BIN := $(VENV)/bin
 # The package allows 2.11 to 2.14. This is the release that the set-up and CI use.
 TORCH := torch==2.13.0
 
-.PHONY: setup demo test lint claims claims-long mutate benchmark
+.PHONY: setup demo test test-arviz lint site wheel claims claims-long mutate benchmark
 
 setup: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml Makefile
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet $(TORCH) --editable ".[test,lint]"
+	$(BIN)/python -m pip install --quiet $(TORCH) --editable ".[test,lint,docs]"
 	touch $@
 
 demo: setup
@@ -18,6 +18,15 @@ demo: setup
 
 test: setup
 	$(BIN)/python -m pytest
+
+test-arviz:
+	.ci/arviz
+
+site: setup
+	$(BIN)/mkdocs build --strict --quiet
+
+wheel: setup
+	.ci/wheel $(BIN)/python
 
 lint: setup
 	$(BIN)/ruff check .

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from probgen.families.vae import HierarchicalVAE as HierarchicalVAE
     from probgen.maths.schedule import Schedule as Schedule
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _HOMES = {
     "Calibration": "algorithms.bayes.calibration",
