@@ -17,8 +17,8 @@ from models import demand
 def main() -> None:
     parser = options.parser(__doc__, "demand.png")
     parser.add_argument("--data", help="a CSV file with a day in each row; simulated by default")
-    parser.add_argument("--days", type=int, default=1, help="how many held-out days to recover")
-    parser.add_argument("--model", default="DDPM", choices=["DDPM", "VAE", "HierarchicalVAE"])
+    parser.add_argument("--days", type=int, default=5, help="how many held-out days to recover")
+    parser.add_argument("--model", default="VAE", choices=["DDPM", "VAE", "HierarchicalVAE"])
     args = parser.parse_args()
     torch.manual_seed(args.seed)
     train, test = demand.load(args.data)

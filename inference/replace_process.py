@@ -25,13 +25,14 @@ def speed(name: str, idata, seconds: float) -> float:
 
 
 def main() -> None:
-    parser = options.parser(__doc__, "process.png", steps=40_000)
+    parser = options.parser(__doc__, "process.png", steps=15_000)
     parser.add_argument("--curves", type=int, default=60_000, help="to learn the prior from")
     parser.add_argument("--nuts", type=int, default=0, help="its draws, after as many to warm up")
     args = parser.parse_args()
     torch.manual_seed(args.seed)
     curves, log_lengths = process.simulate(args.curves // 100, 100)
-    vae = probgen.VAE.from_data(curves, log_lengths, latent_dim=16, width=128)
+    # The curves have no noise. A learned scale would shrink until the KL term hardly counted.
+    vae = probgen.VAE.from_data(curves, log_lengths, latent_dim=16, width=128, scale=0.3)
     print(probgen.fit(vae, curves, log_lengths, steps=args.steps))
 
     truth, places = process.simulate(1, 1)[0][0], torch.randperm(len(process.GRID))[:20]

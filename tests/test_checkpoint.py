@@ -119,10 +119,10 @@ def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(tmp_path):
 def test_ctrl_c_keeps_the_best_model_so_far_and_the_earlier_file(tmp_path, monkeypatch):
     step = Run.step
 
-    def interrupted(run, rows):
+    def interrupted(run, batches):
         if run.history.steps == 140:
             raise KeyboardInterrupt
-        step(run, rows)
+        step(run, batches)
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(Run, "step", interrupted)

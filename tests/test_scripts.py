@@ -38,7 +38,7 @@ def test_a_training_script_reports_a_bound(line, monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("line", "printed"),
     [
-        ("recover_demand.py --model VAE", r"Gaussian +error \d+ .* cover \d+%"),
+        ("recover_demand.py --days 1", r"Gaussian +error \d+ .* cover \d+%"),
         ("map_disease.py", r"means differ by \d"),
         ("replace_process.py --curves 200", r"means differ from the exact ones by \d"),
     ],

@@ -55,6 +55,7 @@ def fit(
     **options: Any,
 ) -> None:
     """Train a model on DATA: a table, an array or a folder of images."""
+    from probgen.algorithms.team import join
     from probgen.space.parsing import key
 
     shared.check_output(out, data)
@@ -79,12 +80,13 @@ def fit(
     try:
         history = probgen.fit(model, rows, context, progress=not quiet, seed=seed, **options)
     except KeyboardInterrupt:
-        if not model.untrained:
+        if not model.untrained and join().leads:
             model.save(kept := _spare_name(out))
             click.echo(f"Interrupted. Wrote the best model so far to {kept}.", err=True)
         raise
-    model.save(out)
-    click.echo(f"Trained a {model.family} for {history.steps} steps, and wrote {out}.")
+    if join().leads:
+        model.save(out)
+        click.echo(f"Trained a {model.family} for {history.steps} steps, and wrote {out}.")
 
 
 @click.command()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from probgen.cli.datafiles import Contents
     from probgen.families.base import Family
 
+T = TypeVar("T")
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 DATA = click.Path(exists=True, path_type=Path)
 OUTPUT = click.Path(path_type=Path)
@@ -55,7 +56,10 @@ def pairs(option: str, given: Iterable[str]) -> dict[str, str]:
 def check_output(out: Path, *inputs: Path | None) -> None:
     """Refuse before any work is done an output that cannot be written, or that is an input."""
     from probgen.algorithms.files import check_writable
+    from probgen.algorithms.team import join
 
+    if not join().leads:
+        return
     check_writable(out)
     for path in filter(None, inputs):
         if out.exists() and out.samefile(path):
@@ -72,6 +76,7 @@ def read(
     **hints: Any,
 ) -> "Contents":
     """Read a data file, with the help of the model that it is for, and say what was found."""
+    from probgen.algorithms.team import join
     from probgen.cli import datafiles
     from probgen.space.parsing import key
 
@@ -84,14 +89,33 @@ def read(
         hints["labels"] = frozenset(str(label) for c in columns for label in c.labels)
         hints["verbatim"] = frozenset(key(c.name) for c in columns)
     contents = datafiles.read(path, datafiles.Hints(header, decimal, **hints))
-    for line in (f"Read {path}: shape {contents.rows.shape}.", *contents.notes):
-        click.echo(line, err=True)
+    if join().leads:
+        click.echo(
+            "\n".join([f"Read {path}: shape {contents.rows.shape}.", *contents.notes]), err=True
+        )
     return contents
+
+
+def in_shares(n: int, seed: int | None, work: Callable[[slice, int | None], T]) -> list[T]:
+    """Under torchrun, have each process work on its share of n rows, from its own seed.
+
+    Returns the results in order, in the leader. The others, which have no more to do, end here.
+    """
+    from probgen.algorithms.team import join
+
+    team = join()
+    own = team.share(n)
+    found = team.each(lambda: [work(own, team.seed(seed))] if own.stop > own.start else [])
+    if not team.leads:
+        raise click.exceptions.Exit
+    return [part for parts in found for part in parts]
 
 
 def load(path: Path, device: str | None) -> "Family":
     import probgen
+    from probgen.algorithms.team import join
 
+    join()  # Which picks this process's GPU.
     model = probgen.load(path, device=device)
     if model.contexts.width and not model.contexts.columns:
         raise ValueError(

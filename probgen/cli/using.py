@@ -1,10 +1,12 @@
 """`probgen sample`, `score` and `impute`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
+import probgen
 from probgen.cli import shared
 
 if TYPE_CHECKING:
@@ -51,7 +53,11 @@ def sample(
     _check_fits(model, out, (count, *model.shape))
     if context is not None:
         context = context.iloc[[i % len(context) for i in range(count)]].reset_index(drop=True)
-    drawn = model.sample(count, context, seed=seed)
+
+    def draw(own: slice, seed: int | None) -> Any:
+        return _on_cpu(model.sample(own.stop - own.start, _part(context, own), seed=seed))
+
+    drawn = _joined(shared.in_shares(count, seed, draw))
     _write(
         model, out, drawn if context is None else pd.concat([context, pd.DataFrame(drawn)], axis=1)
     )
@@ -71,7 +77,8 @@ def score(
     header: bool | None,
     decimal: str | None,
     device: str | None,
-    **options: Any,
+    samples: int | None,
+    seed: int | None,
 ) -> None:
     """Estimate the log-likelihood of each row of DATA under MODEL."""
     import pandas as pd
@@ -84,7 +91,19 @@ def score(
     rows, _, places = shared.read(data, header, decimal, model)
     if out is not None:
         datafiles.check_output(out, (len(rows), 2), numbers=True)
-    estimate = model.log_likelihood(rows, shared.context_in(model, rows), **options)
+    context = shared.context_in(model, rows)
+
+    def work(own: slice, seed: int | None) -> Any:
+        found = model.log_likelihood(
+            _part(rows, own), _part(context, own), samples=samples, seed=seed
+        )
+        return {k: _on_cpu(v) for k, v in vars(found).items() if k != "terms"}
+
+    parts = shared.in_shares(len(rows), seed, work)
+    each = (key for key in ("value", "stderr", "pareto_k") if parts[0][key] is not None)
+    estimate = probgen.Estimate(
+        **parts[0] | {key: _joined([p[key] for p in parts]) for key in each}
+    )
     value = estimate.value.double()
     # The spread over rows already holds each row's Monte Carlo error.
     error = value.std() / len(value) ** 0.5 if len(value) > 1 else estimate.stderr[0]
@@ -134,12 +153,33 @@ def impute(
     rows = shared.read(data, model=model, **reading).rows
     text = isinstance(rows, pd.DataFrame) and any(kind.kind not in "biuf" for kind in rows.dtypes)
     _check_fits(model, out, (draws * len(rows), *model.shape), text=text)
-    found = model.impute(rows, shared.context_in(model, rows), draws=draws, seed=seed)
-    if isinstance(found, list):
+    context = shared.context_in(model, rows)
+
+    def work(own: slice, seed: int | None) -> Any:
+        return _on_cpu(model.impute(_part(rows, own), _part(context, own), draws=draws, seed=seed))
+
+    found = [_joined(parts) for parts in zip(*shared.in_shares(len(rows), seed, work), strict=True)]
+    if isinstance(rows, pd.DataFrame):
         numbered: Any = pd.concat(found, keys=range(draws), names=[".draw"]).reset_index(0)
         _write(model, out, numbered if draws > 1 else found[0])
     else:
-        _write(model, out, model.space.write(found.reshape(-1, *model.shape)))
+        _write(model, out, model.space.write(_joined(found).reshape(-1, *model.shape)))
+
+
+def _part(rows: Any, own: slice) -> Any:
+    return None if rows is None else getattr(rows, "iloc", rows)[own]
+
+
+def _on_cpu(result: Any) -> Any:
+    return result.cpu() if hasattr(result, "cpu") else result
+
+
+def _joined(parts: Sequence[Any]) -> Any:
+    import pandas as pd
+    import torch
+
+    tensors = isinstance(parts[0], torch.Tensor)
+    return torch.cat(list(parts)) if tensors else pd.concat(parts, ignore_index=True)
 
 
 def _given(model: "Family", given: tuple[str, ...], path: Path | None, reading: Any) -> Any:

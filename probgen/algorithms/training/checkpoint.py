@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from probgen.algorithms import files
+from probgen.algorithms.team import Team
 from probgen.algorithms.training.history import History
 from probgen.algorithms.training.run import Run
 from probgen.algorithms.training.sources import ArraySource, Source
@@ -24,28 +25,42 @@ class Checkpoint:
     """The file `checkpoint.safetensors` in a folder, tied to one model, data set and settings."""
 
     def __init__(
-        self, folder: files.PathLike, chain: Chain, sources: list[Source], settings: dict[str, Any]
+        self,
+        folder: files.PathLike,
+        chain: Chain,
+        sources: list[Source],
+        settings: dict[str, Any],
+        team: Team,
     ) -> None:
-        if Path(folder).is_file():
-            raise FileExistsError(f"{folder} is a file, but a checkpoint needs a folder. Name one.")
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        self.path = files.check_writable(Path(folder) / "checkpoint.safetensors")
-        for partial in Path(folder).glob(files.PARTIAL.format("*")):  # Left by a killed run.
-            partial.unlink(missing_ok=True)
-        self.identity = {
-            "model": _model_digest(chain),
-            "data": [_data_digest(source) for source in sources],
-            **settings,
-        }
+        """Only the team's leader touches the folder, so machines need not share a disk."""
+        self.folder, self.leads = Path(folder), team.leads
+        self.path = self.folder / "checkpoint.safetensors"
         self.due = time.monotonic() + SECONDS_BETWEEN
-        self.saved = files.read(self.path, "checkpoint") if self.path.exists() else None
-        if self.saved is not None:
-            before = self.saved[0]["identity"]
-            if changed := [key for key, now in self.identity.items() if before.get(key) != now]:
-                raise ValueError(
-                    f"The checkpoint in {folder} is of a run differing in: {', '.join(changed)}. "
-                    "Repeat that run's call to resume it, or give this one a folder of its own."
-                )
+        self.saved = team.by_leader(lambda: self._open(chain, sources, settings))
+
+    def _open(
+        self, chain: Chain, sources: list[Source], settings: dict[str, Any]
+    ) -> tuple[dict[str, Any], dict[str, Tensor]] | None:
+        if self.folder.is_file():
+            raise FileExistsError(
+                f"{self.folder} is a file, but a checkpoint needs a folder. Name one."
+            )
+        self.folder.mkdir(parents=True, exist_ok=True)
+        files.check_writable(self.path)
+        for partial in self.folder.glob(files.PARTIAL.format("*")):  # Left by a killed run.
+            partial.unlink(missing_ok=True)
+        data = [_data_digest(source) for source in sources]
+        self.identity = {"model": model_digest(chain), "data": data, **settings}
+        if not self.path.exists():
+            return None
+        saved = files.read(self.path, "checkpoint")
+        before = saved[0]["identity"]
+        if changed := [key for key, now in self.identity.items() if before.get(key) != now]:
+            raise ValueError(
+                f"The checkpoint in {self.folder} is of a run differing in: {', '.join(changed)}. "
+                "Repeat that run's call to resume it, or give this one a folder of its own."
+            )
+        return saved
 
     @property
     def seed(self) -> int | None:
@@ -58,10 +73,11 @@ class Checkpoint:
         contents, tensors = self.saved
         if steps is not None and steps < (done := contents["history"]["steps"]):
             raise ValueError(
-                f"The checkpoint in {self.path.parent} is at step {done}, past steps={steps}. Ask "
+                f"The checkpoint in {self.folder} is at step {done}, past steps={steps}. Ask "
                 "for at least that many, or give this run a folder of its own."
             )
         chain.load_state_dict(_under("model", tensors))
+        chain.space.columns, chain.contexts.columns = contents["columns"]
 
     def restore(self, run: Run) -> None:
         """Put the rest of the saved run into a new run and the global generators."""
@@ -73,7 +89,7 @@ class Checkpoint:
         for name, live in run.objective.tensors().items():
             live.copy_(tensors[f"objective.{name}"])
         run.best = _under("best", tensors)
-        run.optimizer.updates, run.optimizer.usual_norm = contents["optimizer"]
+        run.optimizer.updates = contents["updates"]
         run.history, run.recent = History(**contents["history"]), contents["recent"]
         run.objective.bfloat16 &= contents["bfloat16"]
         run.plan()
@@ -83,6 +99,9 @@ class Checkpoint:
 
     def save(self, run: Run) -> None:
         """Write the run as it stands between two steps."""
+        if not self.leads:
+            return
+        run.tally()
         start = time.monotonic()
         generators = {"cpu": torch.get_rng_state()}
         if run.chain.like.is_cuda:
@@ -97,9 +116,10 @@ class Checkpoint:
         contents = {
             "identity": self.identity,
             "seed": run.seed,
+            "columns": [run.chain.space.columns, run.chain.contexts.columns],
             "history": asdict(run.history),
             "recent": run.recent,
-            "optimizer": [run.optimizer.updates, run.optimizer.usual_norm],
+            "updates": run.optimizer.updates,
             "bfloat16": run.objective.bfloat16,
         }
         tensors = {f"{key}.{name}": v for key, group in groups.items() for name, v in group.items()}
@@ -113,7 +133,7 @@ def _under(group: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name.removeprefix(prefix): v for name, v in tensors.items() if name.startswith(prefix)}
 
 
-def _model_digest(chain: Chain) -> str:
+def model_digest(chain: Chain) -> str:
     """Identify a model by everything but the values of its weights."""
     weights = [
         (name, p.shape, str(p.dtype), p.requires_grad) for name, p in chain.named_parameters()

@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 from probgen.algorithms.devices import choose_device, moved
 from probgen.algorithms.files import PathLike
 from probgen.algorithms.tabular import start
+from probgen.algorithms.team import Team, join
 from probgen.algorithms.training.checkpoint import Checkpoint
 from probgen.algorithms.training.history import History
 from probgen.algorithms.training.objectives import (
@@ -21,6 +22,7 @@ from probgen.algorithms.training.objectives import (
 )
 from probgen.algorithms.training.optimizer import default_rate
 from probgen.algorithms.training.preparing import (
+    agree,
     choose_batch_size,
     choose_objective,
     fill_gaps,
@@ -62,6 +64,7 @@ def fit(
     device: Any = None,
     progress: bool = True,
     checkpoint: PathLike | None = None,
+    distributed: bool = True,
     seed: int | None = None,
 ) -> History:
     """Train a model in place, and leave it with the averaged weights that validated best.
@@ -89,6 +92,8 @@ def fit(
             is one, and then goes back where it was.
         progress: Whether to show a progress line on standard error.
         checkpoint: A folder in which to save the run as it goes. The same call resumes it.
+        distributed: Under `torchrun`, whether the processes train one model together. Each then
+            makes the same call, and `batch_size` counts the rows of all.
     """
     started = time.monotonic()
     if not isinstance(model, Chain):
@@ -99,7 +104,11 @@ def fit(
     if samples is None:
         samples = IWAE_SAMPLES if objective == "iwae" else 1 + start.wants_start(model)
     samples = whole("samples", samples)
-    batch_size = choose_batch_size(model, data, batch_size)
+    team = join() if distributed else Team()
+    batch_size, progress = (
+        choose_batch_size(model, data, batch_size, team.size),
+        progress and team.leads,
+    )
     trained = [p for p in model.parameters() if p.requires_grad]
     lr = default_rate(trained) if lr is None else positive("lr", lr)
     seed = None if seed is None else check_seed(seed)
@@ -117,10 +126,11 @@ def fit(
         settings = {"batch_size": batch_size, "lr": lr, "objective": objective, "seed": seed}
         settings |= {"samples": samples, "loss": type(loss).__name__, "validation": share}
         settings["transform"] = getattr(transform, "__qualname__", type(transform).__name__)
-        saver = Checkpoint(checkpoint, model, [source, held], settings)
+        saver = Checkpoint(checkpoint, model, [source, held], settings, team)
         seed = seed if saver.seed is None else saver.seed
     if seed is None:
         seed = int(torch.randint(2**62, (), device="cpu"))
+    seed = team.gather(seed)[0]
 
     with seeded(seed, target):
         fill_gaps(train, held)
@@ -128,23 +138,26 @@ def fit(
         held_out = held.gather(MOST_HELD_OUT if held is train else math.inf)
         if saver is not None and saver.saved is not None:
             saver.restore_model(model, steps)
-            model.space.columns = model.space.columns or source.columns
-            model.contexts.columns = model.contexts.columns or source.context_columns
         elif learn_units and model.untrained:
             learn_from_data(model, source, train, held_out[0])
+        held_out = agree(team, model, held_out)
         with moved(model, target, stay=device is not None), model.mode(training=True):
             goal = choose_objective(model, objective, samples, loss, bfloat16)
             offsets = loss_offsets(goal, train, held_out)
-            run = Run(goal, to_internal(model, held_out), offsets, batch_size, lr, seed)
-            with run.optimizer.attached(), goal.threads(batch_size):
+            run = Run(goal, to_internal(model, held_out), offsets, batch_size, lr, seed, team)
+            with run.optimizer.attached(), goal.threads(batch_size // team.size):
                 if saver is not None:
                     saver.restore(run)
-                batches = train.batches(batch_size, seed, run.history.steps, internal=goal.internal)
+                batches = train.batches(
+                    batch_size, seed, run.history.steps, team, internal=goal.internal
+                )
+                together = team.size == 1
                 try:
                     _drive(run, batches, steps, deadline, saver, progress)
+                    together = True
                 finally:
                     model.history = run.history  # type: ignore[assignment]
-                    run.finish()
+                    run.finish(together=together)
 
     model.eval()
     run.history.seconds = time.monotonic() - started
@@ -165,19 +178,26 @@ def _drive(
     with tqdm(total=steps, initial=history.steps, disable=not progress, **options) as bar:
         history.stopped = "converged" if steps is None else "steps"
         while not run.converged if steps is None else history.steps < steps:
-            run.step(next(batches))
+            run.step(batches)
             bar.update()
             if history.steps == run.next_check:
                 run.check()
                 bar.set_postfix_str(f"best validation loss {history.best_loss:.4f}", refresh=False)
             now = time.monotonic()
-            if now >= deadline:
+            if _late(run, now, deadline):
                 history.stopped = "max_seconds"
                 break
             if saver is not None and now >= saver.due:
                 saver.save(run)
     if saver is not None:
         saver.save(run)
+
+
+def _late(run: Run, now: float, deadline: float) -> bool:
+    """Processes have their own clocks, so now and then they go by whichever is latest."""
+    if run.team.size == 1 or deadline == math.inf:
+        return now >= deadline
+    return run.history.steps % 8 == 0 and any(run.team.gather(now >= deadline))
 
 
 def _report(history: History) -> None:

@@ -49,11 +49,15 @@ class Objective:
     def validation_cost(self, x: Tensor, context: Tensor | None) -> Tensor:
         return self.chain.cost(x, context)
 
+    def next_check(self, last: int, usual: int) -> int:
+        """Return the step of the check after the last one."""
+        return usual
+
     def tensors(self) -> dict[str, Tensor]:
         """Return the live tensors that a checkpoint must keep."""
         return {}
 
-    def gradient(self, rows: Rows) -> tuple[float, Sequence[Tensor]]:
+    def gradient(self, rows: Rows) -> tuple[Tensor, Sequence[Tensor]]:
         """Return a batch's loss and its gradient."""
         x, context = repeated(rows, self.samples)
         if self.bfloat16:
@@ -62,14 +66,14 @@ class Objective:
         else:
             loss = self.training_cost(x, context).mean()
         gradients = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
-        return loss.item(), gradients
+        return loss.detach(), gradients
 
-    def evaluate(self, rows: Rows) -> float:
-        """Return the loss of internal rows, in full precision."""
+    def evaluate(self, rows: Rows) -> Tensor:
+        """Return the summed loss of internal rows, in full precision."""
         x, context = rows
         parts = pieces(len(x), max(1, chunk_rows(self.chain) // self.samples))
         costs = torch.cat([self.validation_cost(x[some], take(context, some)) for some in parts])
-        return costs.double().mean().item()
+        return costs.double().sum()
 
     def adapt(self, batch_size: int) -> None:
         """Decide how to train until the next check.
@@ -136,14 +140,14 @@ class PyroObjective(Objective):
         if isinstance(chain, DiffusionChain) and type(loss) in (Trace_ELBO, TraceMeanField_ELBO):
             self.pair = (chain.step_model, chain.step_guide)
 
-    def gradient(self, rows: Rows) -> tuple[float, Sequence[Tensor]]:
+    def gradient(self, rows: Rows) -> tuple[Tensor, Sequence[Tensor]]:
         for p in self.parameters:
             p.grad = None
         with pyro.validation_enabled(False):  # The rows are checked already.
             total = self.loss.loss_and_grads(*self.pair, *rows)
         n = len(rows[0])
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad / n for p in self.parameters]
-        return total / n, gradients
+        return self.chain.like.new_tensor(total / n), gradients
 
 
 def check_objective(chain: Chain, objective: str, loss: Any, samples: int | None) -> None:

@@ -1,7 +1,8 @@
 """Adam with gradient clipping and weight averaging, on one flat vector of all the weights.
 
 A small network's step is mostly overhead per tensor, so each of these costs one operation
-however many tensors there are.
+however many tensors there are. So does averaging the gradient over processes. A step never asks
+the device for a number, so on a GPU nothing waits.
 """
 
 import math
@@ -11,6 +12,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
+
+from probgen.algorithms.team import Team
 
 WARMUP_STEPS = 32
 AVERAGE_EVERY = 4
@@ -30,13 +33,16 @@ def default_rate(parameters: Sequence[nn.Parameter]) -> float:
 class Optimizer:
     """While `attached`, the parameters are views of `weights`."""
 
-    def __init__(self, parameters: Sequence[nn.Parameter]) -> None:
-        self.parameters = parameters
+    def __init__(self, parameters: Sequence[nn.Parameter], team: Team) -> None:
+        self.parameters, self.team = parameters, team
         self.weights = torch.cat([p.detach().reshape(-1) for p in parameters])
         self.average = self.weights.clone()
-        self.gradient, self.mean, self.square = (torch.zeros_like(self.weights) for _ in range(3))
+        self.mean, self.square = torch.zeros_like(self.weights), torch.zeros_like(self.weights)
+        # The loss and the number of rows travel between processes with the gradient.
+        self.message = self.weights.new_zeros(len(self.weights) + 2)
+        self.gradient = self.message[:-2]
         self.count = self.weights.new_zeros((), dtype=torch.float32)  # Adam's own count.
-        self.updates, self.usual_norm = 0, 0.0
+        self.updates, self.usual_norm = 0, self.count.new_full((), math.inf)
         self._gradients = self._views(self.gradient)
 
     @contextmanager
@@ -62,17 +68,20 @@ class Optimizer:
         finally:
             self.weights.copy_(live)
 
-    def step(self, gradients: Sequence[Tensor], rate: float) -> bool:
-        """Take one step, unless the gradient is not finite. Return whether it was taken."""
+    def step(self, loss: Tensor, gradients: Sequence[Tensor], rows: int, rate: float) -> Tensor:
+        """Take one step and return the loss, or NaN and no step if anything is not finite."""
         torch._foreach_copy_(self._gradients, list(gradients))
-        norm = math.sqrt(self.gradient.dot(self.gradient).item())
-        if not math.isfinite(norm):
-            return False
-        if 0 < CLIP * self.usual_norm < norm:
-            self.gradient.mul_(CLIP * self.usual_norm / norm)
-            norm = CLIP * self.usual_norm
+        if self.team.size > 1:
+            self.message[-2], self.message[-1] = loss, 1
+            self.team.add(self.message.mul_(rows))
+            loss = self.message.div_(self.message[-1].clone())[-2]
+        norm = self.gradient.dot(self.gradient).sqrt_().float()
+        bad = ~(norm + loss).isfinite()
+        excess = (norm / self.usual_norm).div_(CLIP).nan_to_num_(1, 1).clamp_(min=1)
         self.updates += 1
-        self.usual_norm += max(0.05, 1 / self.updates) * (norm - self.usual_norm)
+        # It starts infinite, which clips nothing, and takes the first good norm as it is.
+        usual = self.usual_norm.lerp(norm.div_(excess), max(0.05, 1 / self.updates))
+        self.usual_norm = torch.where(bad, self.usual_norm, usual.where(usual.isfinite(), norm))
         adam(
             [self.weights],
             [self.gradient],
@@ -81,6 +90,8 @@ class Optimizer:
             [],
             [self.count],
             fused=True,
+            grad_scale=excess,
+            found_inf=bad.float(),
             amsgrad=False,
             beta1=0.9,
             beta2=0.99,
@@ -91,11 +102,11 @@ class Optimizer:
         )
         if self.updates % AVERAGE_EVERY == 0:
             self.average.lerp_(self.weights, self._share(AVERAGE_EVERY))
-        return True
+        return loss.masked_fill(bad, math.nan)
 
     def tensors(self) -> dict[str, Tensor]:
-        """Return the live tensors that, with `updates` and `usual_norm`, are the whole state."""
-        names = ("weights", "average", "mean", "square", "count")
+        """Return the live tensors that, with `updates`, are the whole state."""
+        names = ("weights", "average", "mean", "square", "count", "usual_norm")
         return {name: getattr(self, name) for name in names}
 
     def _share(self, steps: int) -> float:

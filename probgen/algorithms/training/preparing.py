@@ -8,6 +8,8 @@ from torch.utils.data import DataLoader
 
 from probgen.algorithms.gaps.filling import Filler
 from probgen.algorithms.tabular import start
+from probgen.algorithms.team import Team
+from probgen.algorithms.training.checkpoint import model_digest
 from probgen.algorithms.training.objectives import (
     Objective,
     PyroObjective,
@@ -27,17 +29,18 @@ from probgen.checks import whole
 from probgen.space.arrays import as_tensor, column_names
 
 
-def choose_batch_size(model: Chain, data: Any, given: int | None) -> int:
+def choose_batch_size(model: Chain, data: Any, given: int | None, processes: int) -> int:
+    """Return the rows in a step, over all the processes."""
     if isinstance(data, DataLoader):
         if given is not None:
             raise ValueError("A DataLoader has its own batch size. Leave batch_size= out.")
-        given = data.batch_size
+        given = data.batch_size and data.batch_size * processes
     if given is not None:
-        return whole("batch_size", given)
+        return whole("batch_size", given, processes)
     if len(model.shape) == 3:
-        return 64
+        return 64 * processes
     # A diffusion's gradient, from one step per row, is far noisier than a VAE's.
-    return 256 if isinstance(model, DiffusionChain) and not model.tabular else 128
+    return processes * (256 if isinstance(model, DiffusionChain) and not model.tabular else 128)
 
 
 def hold_out(source: Source, validation: Any, limited: bool) -> tuple[Source, Source]:
@@ -101,6 +104,22 @@ def learn_from_data(model: Chain, source: Source, train: Source, held_out: torch
             start.fit_base(model, rows)
     if model.contexts.units is not None and not model.contexts.units.is_set:
         model.contexts.learn((c for _, c in source.once()), source.context_columns)
+
+
+def agree(team: Team, model: Chain, held_out: Rows) -> Rows:
+    """Give every process the leader's weights and units, and return its rows to validate on."""
+    if team.size == 1:
+        return held_out
+    if len(set(team.gather(model_digest(model)))) > 1:
+        raise ValueError(
+            "The processes have different models. Build each from the same options and the whole "
+            "data, which fit shards. To train them separately, pass distributed=False."
+        )
+    model.load_state_dict(
+        team.by_leader(lambda: {k: v.cpu() for k, v in model.state_dict().items()})
+    )
+    x, context = held_out
+    return team.by_leader(lambda: (x.cpu(), None if context is None else context.cpu()))
 
 
 def choose_objective(model: Chain, name: str, samples: int, loss: Any, bfloat16: bool) -> Objective:

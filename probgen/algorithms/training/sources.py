@@ -10,10 +10,17 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, RandomSampler, SequentialSampler, Subset
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    Subset,
+)
 
 from probgen.algorithms.chunks import take
 from probgen.algorithms.gaps.filling import Filler
+from probgen.algorithms.team import Team
 from probgen.chains.chain import Chain
 from probgen.space.arrays import PIECE_CELLS, check_finite, column_names, floats, in_pieces
 
@@ -47,8 +54,10 @@ class Source(ABC):
         """Return the rows to train on, and those held out if any can be."""
 
     @abstractmethod
-    def batches(self, size: int, seed: int, start: int, *, internal: bool) -> Iterator[Rows]:
-        """Yield training batches without end, from batch number `start`."""
+    def batches(
+        self, size: int, seed: int, start: int, team: Team, *, internal: bool
+    ) -> Iterator[Rows]:
+        """Yield this process's training batches without end, from batch number `start`."""
 
     def gather(self, most: float = math.inf) -> Rows:
         """Return the rows in one piece, stopping once there are `most`."""
@@ -126,17 +135,19 @@ class ArraySource(Source):
             return self, None
         return self._subset(train), self._subset(held)
 
-    def batches(self, size: int, seed: int, start: int, *, internal: bool) -> Iterator[Rows]:
+    def batches(
+        self, size: int, seed: int, start: int, team: Team, *, internal: bool
+    ) -> Iterator[Rows]:
         chain, cells = self.chain, self.x.numel()
         regions = self.gaps or chain.space.intervals
         # A diffusion gets new points of its intervals and gaps in every batch.
         fixed = self.transform is None and (chain.takes_regions or not regions)
         if not (fixed and internal and cells * (6 if regions else 1) <= MOST_MAPPED):
-            indices = shuffled(self._own(), size, seed, start)
+            indices = shuffled(self._own(), size, seed, start, team)
             return (self._mapped(self._rows(index, at_random=True), internal) for index in indices)
         # Map and move everything once, so that a batch is a single lookup.
         context = chain.contexts.encode(self.context, chain.like)
-        indices = shuffled(self._own().to(chain.like.device), size, seed, start)
+        indices = shuffled(self._own().to(chain.like.device), size, seed, start, team)
         if regions:
             boxes = chain.internal(floats(self.x))
             return ((boxes[index], take(context, index)) for index in indices)
@@ -185,9 +196,7 @@ class LoaderSource(Source):
 
     def split(self, share: float | None) -> tuple[Source, Source | None]:
         loader = self.loader
-        # Any other sampler has its own idea of which rows to use, so it is left alone.
-        plain = type(loader.sampler) in (SequentialSampler, RandomSampler)
-        if not plain or loader.batch_size is None:
+        if not self._plain or loader.batch_size is None:
             return self, None
         train, held = split_indices(len(loader.dataset), share)  # type: ignore[arg-type]
         if len(held) == 0:
@@ -195,9 +204,23 @@ class LoaderSource(Source):
         drop_last = loader.drop_last and len(train) >= loader.batch_size
         return self._subset(train, shuffle=True, drop_last=drop_last), self._subset(held)
 
-    def batches(self, size: int, seed: int, start: int, *, internal: bool) -> Iterator[Rows]:
-        while True:
-            yield from (self._mapped(rows, internal) for rows in self.once())
+    def batches(
+        self, size: int, seed: int, start: int, team: Team, *, internal: bool
+    ) -> Iterator[Rows]:
+        source: Source = self
+        if team.size > 1 and self._plain:
+            own = np.arange(len(self.loader.dataset))[team.rank :: team.size]  # type: ignore[arg-type]
+            source = self._subset(own, shuffle=True)
+        for turn in itertools.count():
+            if isinstance(self.loader.sampler, DistributedSampler):
+                self.loader.sampler.set_epoch(turn)
+            yield from (self._mapped(rows, internal) for rows in source.once())
+
+    @property
+    def _plain(self) -> bool:
+        """Any other sampler has its own idea of which rows to use, so it is left alone."""
+        usual = type(self.loader.sampler) in (SequentialSampler, RandomSampler)
+        return usual and self.loader.batch_size is not None
 
     def _subset(self, index: np.ndarray, **options: Any) -> Source:
         kept = ("batch_size", "num_workers", "collate_fn", "pin_memory", "worker_init_fn")
@@ -237,7 +260,7 @@ def split_indices(n: int, share: float | None) -> tuple[np.ndarray, np.ndarray]:
     return np.sort(order[held:]), np.sort(order[:held])
 
 
-def shuffled(index: Tensor, size: int, seed: int, start: int) -> Iterator[Tensor]:
+def shuffled(index: Tensor, size: int, seed: int, start: int, team: Team) -> Iterator[Tensor]:
     """Yield full batches from one shuffled pass after another, as a function of seed and step."""
     n = len(index)
     passes = math.ceil(64 * size / n)  # Shuffled together, to spread the cost of shuffling.
@@ -246,5 +269,7 @@ def shuffled(index: Tensor, size: int, seed: int, start: int) -> Iterator[Tensor
     for block in itertools.count(first):
         rng = np.random.default_rng([seed, block])
         order = rng.permuted(np.tile(np.arange(n), (passes, 1)), axis=1).ravel()[: per_block * size]
-        yield from index[torch.from_numpy(order).to(index.device)].view(-1, size)[skip:]
+        yield from index[torch.from_numpy(order).to(index.device)].view(-1, size)[
+            skip:, team.share(size)
+        ]
         skip = 0

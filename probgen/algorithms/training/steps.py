@@ -31,6 +31,10 @@ class StepObjective(Objective):
         self.sums = chain.like.new_zeros(2, STRATA, dtype=torch.float64)
         self.shares = torch.full_like(self.sums[0], 1 / STRATA)
 
+    def next_check(self, last: int, usual: int) -> int:
+        # The mixture alone may be best, and a small table is overfitted within a few steps.
+        return min(usual, max(4, 2 * last)) if self.chain.base.fitted else usual
+
     def tensors(self) -> dict[str, Tensor]:
         return {"sums": self.sums, "shares": self.shares}
 

@@ -1,0 +1,89 @@
+"""The processes of a `torchrun` job, or one process alone, for which all of this does nothing."""
+
+import atexit
+import os
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, distributed
+
+T = TypeVar("T")
+
+
+class Team(NamedTuple):
+    """Every member must make the same calls, in the same order."""
+
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def share(self, n: int) -> slice:
+        """Return this member's stretch of n things."""
+        return slice(n * self.rank // self.size, n * (self.rank + 1) // self.size)
+
+    def seed(self, seed: int | None, *more: int) -> int | None:
+        """Return a seed of this member's own."""
+        if seed is None or self.size == 1:
+            return seed
+        return int(np.random.SeedSequence([seed, self.rank, *more]).generate_state(1)[0])
+
+    def add(self, values: Tensor) -> Tensor:
+        """Sum a tensor over the members, in place."""
+        if self.size > 1:
+            distributed.all_reduce(values)
+        return values
+
+    def follow(self, tensors: Iterable[Tensor]) -> None:
+        """Overwrite tensors with the leader's."""
+        for tensor in tensors if self.size > 1 else ():
+            if tensor.numel():
+                distributed.broadcast(whole := tensor.contiguous(), 0)
+                tensor.copy_(whole)
+
+    def gather(self, value: T) -> list[T]:
+        """Return every member's value."""
+        found: list[Any] = [value] * self.size
+        if self.size > 1:
+            distributed.all_gather_object(found, value)
+        return found
+
+    def each(self, work: Callable[[], T]) -> list[T]:
+        """Return what every member's work gave. A refusal is raised in all, so none waits."""
+        if self.size == 1:
+            return [work()]
+        try:
+            outcome: Any = work()
+        except (ValueError, OSError) as error:
+            outcome = error
+        found = self.gather(outcome)
+        for one in found:
+            if isinstance(one, Exception):
+                raise one
+        return found
+
+    def by_leader(self, work: Callable[[], T]) -> T:
+        """Have the leader do the work, and return its result in all."""
+        return self.each(lambda: work() if self.leads else None)[0]  # type: ignore[return-value]
+
+
+def join() -> Team:
+    """Return the caller's process group, or join the one that `torchrun` describes, if any."""
+    if not distributed.is_available():
+        return Team()
+    if not distributed.is_initialized():
+        if int(os.environ.get("WORLD_SIZE", 1)) < 2 or "MASTER_ADDR" not in os.environ:
+            return Team()
+        if torch.cuda.is_available():
+            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+        distributed.init_process_group(
+            "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+        )
+        atexit.register(
+            lambda: distributed.is_initialized() and distributed.destroy_process_group()
+        )
+    return Team(distributed.get_rank(), distributed.get_world_size())
