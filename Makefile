@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # The package allows 2.11 to 2.14. This is the release that the set-up and CI use.
 TORCH := torch==2.13.0
 
-.PHONY: setup demo test test-arviz lint site wheel claims claims-long mutate benchmark
+.PHONY: setup demo test test-arviz lint site wheel claims claims-long mutate benchmark cuda
 
 setup: $(VENV)/.installed
 
@@ -45,5 +45,10 @@ mutate: setup
 	$(BIN)/python derivations/mutate.py
 
 benchmark: setup
-	$(BIN)/python benchmarks/fit_speed.py
-	$(BIN)/python benchmarks/diffusion_speed.py
+	$(BIN)/python -m benchmarks.speed
+
+# With the Python in use and no set-up, so that it needs no network.
+cuda:
+	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'there is no GPU'"
+	$(PYTHON) -m pytest tests/test_devices.py -k cuda
+	$(PYTHON) -m benchmarks.speed vae diffusion --device cuda

@@ -11,6 +11,7 @@ import torch
 from sklearn.datasets import load_sample_images
 
 import probgen
+from probgen.algorithms.sampling import COARSE_NOISE
 
 NAME = "google/ddpm-cifar10-32"
 
@@ -32,6 +33,23 @@ def step_gap(model, t):
     return ((p.mean.cpu() + p.stddev.cpu() * noise) - theirs).abs().max()
 
 
+def coarse_change(model, x):
+    """Return the change in the bound's bits per dimension, on the same steps and noise."""
+    exact, forward = model.elbo(x, samples=100, seed=0), model.network.forward
+
+    def coarse(x_t, t):
+        with torch.autocast(x_t.device.type, torch.bfloat16):
+            output = forward(x_t, t).float()
+        if (fine := (1 - model.schedule.alpha_bar(t)).sqrt() <= COARSE_NOISE).any():
+            output[fine] = forward(x_t[fine], t[fine])
+        return output
+
+    model.network.forward = coarse
+    change = model.elbo(x, samples=100, seed=0).bits_per_dim - exact.bits_per_dim
+    del model.network.forward
+    return change.mean()
+
+
 def bits(estimate, rows=slice(None)):
     values, errors = estimate.bits_per_dim[rows], estimate.stderr[rows] / estimate.dim / np.log(2)
     return f"{values.mean():.3f} ± {errors.norm() / len(errors):.3f} bits per dimension"
@@ -49,6 +67,7 @@ def main():
     model.network.register_forward_hook(lambda _, inputs, __: calls.append(len(inputs[0])))
     bound = model.log_likelihood(x, seed=0)
     print(f"Bound: {bits(bound)}, from {sum(calls) // len(x)} calls an image", flush=True)
+    print(f"With bfloat16 as `sample` uses it, it moves by {coarse_change(model, x[:2]):.4f}")
     model.refit_variances(x[0::2], seed=0)
     refitted = model.log_likelihood(x[1::2], seed=0)
     print(f"Four images: {bits(bound, slice(1, None, 2))}")

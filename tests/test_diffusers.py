@@ -96,3 +96,10 @@ def test_other_pipelines_and_folders_are_refused(tmp_path):
     (tmp_path / "model_index.json").write_text(json.dumps(parts))
     with pytest.raises(ValueError, match="pixel-space"):
         probgen.from_diffusers(tmp_path)
+
+
+def test_bfloat16_moves_samples_by_less_than_a_hundredth_of_their_range(tmp_path):
+    checkpoint(tmp_path, prediction_type="v_prediction")
+    model = probgen.from_diffusers(tmp_path)
+    coarse, exact = (model.sample(4, steps=10, seed=0, bfloat16=flag) for flag in (True, False))
+    assert (coarse - exact).abs().mean() < 2.55

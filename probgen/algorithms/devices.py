@@ -31,3 +31,8 @@ def moved(model: Chain, device: torch.device, *, stay: bool) -> Iterator[None]:
     finally:
         if not stay:
             model.to(home)
+
+
+def has_bfloat16() -> bool:
+    """Whether this CPU multiplies bfloat16 matrices in hardware."""
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from probgen.algorithms.chunks import chunk_rows, pieces, take
+from probgen.algorithms.devices import has_bfloat16
 from probgen.algorithms.walking import Walk, estimate
 from probgen.chains.chain import Chain
 from probgen.chains.diffusion import DiffusionChain
@@ -17,12 +19,15 @@ from probgen.checks import one_of, positive, whole
 from probgen.maths import solvers
 from probgen.maths.schedule import MAX_TIMESTEPS
 from probgen.maths.solvers import Move
+from probgen.networks.diffusers_unet import DiffusersUNet
 from probgen.seeding import seeded
 from probgen.space.rows import RowSpace
 
 # A diffusion's samplers, with how often each calls the network by default. None is T times.
 SAMPLERS = {"ancestral": None, "ddim": 50, "ode": 24}
 
+# bfloat16 rounds a state by up to 0.004, so it serves only where the noise is far above that.
+COARSE_NOISE = 0.05
 MOST_CELLS = 1 << 31  # In what one call returns.
 
 # Returns the next standard normal numbers for every row, shape (*batch, *the shape asked for).
@@ -90,6 +95,7 @@ def diffusion(
     *,
     guidance: float = 1.0,
     trajectory: bool = False,
+    bfloat16: bool = False,
 ) -> Sampler:
     """Return one of a diffusion's samplers, which may skip steps and keep its states."""
     name = one_of("sampler", name or ("ode" if chain.flows else "ancestral"), SAMPLERS)
@@ -99,7 +105,10 @@ def diffusion(
     key = (name, None if steps is None else whole("steps", steps), decodes)
     if key not in chain.table.moves:
         chain.table.moves[key] = _moves(chain, *key)
-    moves = chain.table.moves[key]
+    moves, like = chain.table.moves[key], chain.like
+    # Only a checkpoint's U-Net is large enough to gain, and has been shown to stand it.
+    large = isinstance(chain.network, DiffusersUNet) and like.dtype == torch.float32
+    coarse = bfloat16 and large and like.is_cpu and has_bfloat16()
 
     def run(noise: Noise, context: Tensor | None) -> Tensor:
         walk, states = Walk(noise(chain.shape)), []
@@ -107,7 +116,12 @@ def diffusion(
             x = walk.x
             if trajectory:
                 states.append(chain.space.to_data(x, draws=False))
-            output, share = _guided(chain, x, move, context, guidance)
+            with (
+                torch.autocast("cpu", torch.bfloat16)
+                if coarse and move.at.noise > COARSE_NOISE
+                else nullcontext()
+            ):
+                output, share = _guided(chain, x, move, context, guidance)
             walk.advance(move, estimate(chain, move, x, chain.clipped(output, x, move.at)))
             widening = 1 if share is None else (share * move.widen / 2).exp()
             if move.scale and move is not moves[-1]:

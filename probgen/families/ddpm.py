@@ -160,6 +160,7 @@ class DDPM(DiffusionChain, Family):
         guidance: float = 1.0,
         mean: bool = False,
         trajectory: bool = False,
+        bfloat16: bool = True,
         seed: int | None = None,
     ) -> Data:
         """Draw n rows in the data's units: a tensor, or a DataFrame if built from one.
@@ -173,10 +174,17 @@ class DDPM(DiffusionChain, Family):
             mean: End on the decoder's mean rather than a draw.
             trajectory: Return every state from x_T to x_0, mapped to the data's units, as a
                 tensor of shape (steps + 1, n, *shape).
+            bfloat16: Whether a diffusers U-Net may run in bfloat16, where the CPU has it.
         """
         ending: sampling.Ending = "mean" if mean else "draw"
         draw = sampling.diffusion(
-            self, sampler, steps, ending, guidance=guidance, trajectory=trajectory
+            self,
+            sampler,
+            steps,
+            ending,
+            guidance=guidance,
+            trajectory=trajectory,
+            bfloat16=bfloat16,
         )
         x = sampling.sample(self, n, context, seed, draw)
         return x if trajectory else self.space.write(x, draws=not mean)

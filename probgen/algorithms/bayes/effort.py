@@ -104,7 +104,7 @@ def settle(density: Density, chains: int, draws: int, deadline: float, progress:
                 room * effort.patience / patience,
                 MOST_NUMBERS / (chains * effort.particles * density.dim),
             )
-            if growth < (1.5 if faulty else 2):
+            if growth < 1.5 or (not faulty and room < max(2, shortfall / 3)):  # Too little to gain.
                 break
             effort = Effort(int(growth * effort.particles), patience)
     assert result is not None

@@ -11,6 +11,7 @@ from pyro.infer import ELBO, Trace_ELBO, TraceMeanField_ELBO
 from torch import Tensor, nn
 
 from probgen.algorithms.chunks import chunk_rows, pieces, take
+from probgen.algorithms.devices import has_bfloat16
 from probgen.algorithms.training.sources import Rows
 from probgen.chains.chain import Chain
 from probgen.chains.diffusion import DiffusionChain
@@ -171,11 +172,6 @@ def check_objective(chain: Chain, objective: str, loss: Any, samples: int | None
         )
     if not any(p.requires_grad for p in chain.parameters()):
         raise ValueError("The model has no weights to train. Unfreeze some, or use an nn.Module.")
-
-
-def has_bfloat16() -> bool:
-    """Whether this CPU multiplies bfloat16 matrices in hardware."""
-    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 
 
 def repeated(rows: Rows, times: int) -> Rows:

@@ -1,14 +1,6 @@
-"""Time a DDPM's training, scoring and sampling against plain Pyro and the bare network.
+"""A DDPM against the same model written by hand in Pyro, and against diffusers' training loop."""
 
-    python benchmarks/diffusion_speed.py [--device cuda]
-
-The peer is the same model written by hand in Pyro, around the same network. The floor is that
-network alone, on as many rows as the work needs. Each time is the median of the repeats.
-"""
-
-import argparse
-import statistics
-import time
+import copy
 
 import pyro
 import pyro.distributions as dist
@@ -16,9 +8,12 @@ import torch
 from pyro.infer import SVI, Trace_ELBO
 
 import probgen
+from benchmarks.speed.timing import Contest, race
+from benchmarks.speed.vaes import large_rows
+from probgen.testing import GaussianMixture
 
 T = 1000
-CASES = [((8,), 8), ((8,), 128), ((200,), 128), ((1, 8, 8), 16)]
+CASES = [((8,), 8), ((8,), 128)]
 
 
 class ByHand:
@@ -64,18 +59,7 @@ class ByHand:
             state = self.reverse(state, t).sample()
 
 
-def seconds(work, device, repeats):
-    times = []
-    for _ in range(repeats + 1):  # The first is a warm-up.
-        began = time.perf_counter()
-        work()
-        if device.type == "cuda":
-            torch.cuda.synchronize()
-        times.append(time.perf_counter() - began)
-    return statistics.median(times[1:])
-
-
-def contests(x):
+def works(x):
     """Return each piece of work as (ours, the peer's, the bare network's)."""
     options = {"prediction": "noise", "tabular": False}  # The very model that the peer has.
     ddpm = probgen.DDPM(x.shape[1:], probgen.Schedule.linear(T), **options).to(x.device)
@@ -88,8 +72,9 @@ def contests(x):
 
         def work():
             pyro.clear_param_store()
-            for _ in range(steps):
-                trainer.step(x)
+            with pyro.validation_enabled(False):  # The quicker setting.
+                for _ in range(steps):
+                    trainer.step(x)
 
         return work
 
@@ -108,27 +93,27 @@ def contests(x):
     options = {"steps": 300, "batch_size": len(x), "device": x.device, "progress": False}
     by_hand_steps = svi(hand.step_model, lambda x: None, 300)
     return {
-        "fit, 300 steps": (
+        "`fit`, 300 steps": (
             lambda: probgen.fit(ddpm, rows, lr=1e-5, **options),
             by_hand_steps,
             bare(x, 300, train=True),
         ),
-        "SVI on the step pair, 300 steps": (
+        "stock SVI, step pair": (
             svi(ddpm.step_model, ddpm.step_guide, 300),
             by_hand_steps,
             bare(x, 300, train=True),
         ),
-        "SVI on the whole chain, 1 step": (
+        "stock SVI, explicit chain": (
             svi(ddpm.model, ddpm.guide, 1),
             svi(hand.model, hand.guide, 1),
             bare(rows, T // 16, train=True),
         ),
-        "elbo": (
+        "`elbo`": (
             lambda: ddpm.elbo(x),
             torch.no_grad()(lambda: Trace_ELBO().loss(hand.model, hand.guide, x)),
             bare(rows, T // 16),
         ),
-        "sample": (
+        "ancestral `sample`": (
             lambda: ddpm.sample(len(x), sampler="ancestral"),
             lambda: hand.sample(x),
             bare(x, T),
@@ -136,21 +121,65 @@ def contests(x):
     }
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--device", type=torch.device, default="cpu")
-    parser.add_argument("--repeats", type=int, default=3)
-    args = parser.parse_args()
-    torch.manual_seed(0)
-    print(f"torch {torch.__version__}, {args.device}, {torch.get_num_threads()} threads, T = {T}")
+def contests(args):
     for shape, n in CASES:
-        print(
-            f"\n{f'{n} rows of shape {shape}':34}{'seconds':>8}{'speed-up':>10}{'over floor':>12}"
-        )
-        for name, works in contests(torch.randn(n, *shape, device=args.device)).items():
-            ours, peer, floor = (seconds(work, args.device, args.repeats) for work in works)
-            print(f"{name:34}{ours:8.3f}{peer / ours:10.2f}{ours / floor:12.2f}", flush=True)
+        for name, three in works(torch.randn(n, *shape, device=args.device)).items():
+            yield Contest(f"DDPM, batch {n}: {name}", *three, repeats=2)
 
 
-if __name__ == "__main__":
-    main()
+def run_diffusers(network, x, size, steps):
+    """The loop of diffusers' training example, with its cosine decay, and a fused optimiser."""
+    import diffusers
+
+    scheduler = diffusers.DDPMScheduler()
+    adam = torch.optim.AdamW(
+        network.parameters(), 2e-3, (0.95, 0.999), weight_decay=1e-6, fused=True
+    )
+    decay = diffusers.optimization.get_cosine_schedule_with_warmup(adam, steps // 20, steps)
+    for _ in range(steps):
+        rows = x[torch.randint(len(x), (size,), device=x.device)]
+        noise, index = torch.randn_like(rows), torch.randint(T, (size,), device=x.device)
+        predicted = network(scheduler.add_noise(rows, noise, index), index + 1.0)
+        adam.zero_grad()
+        torch.nn.functional.mse_loss(predicted, noise).backward()
+        torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)
+        adam.step()
+        decay.step()
+
+
+def noise_race(name, rows, size, steps):
+    rows = (rows - rows.mean()) / rows.std()
+    train, test = rows[:-2000], rows[-2000:].repeat_interleave(max(1, 100 // rows[0].numel()), 0)
+    t, noise = torch.randint(1, T + 1, (len(test),)), torch.randn_like(test)
+    start = probgen.DDPM(
+        rows.shape[1:], probgen.Schedule.linear(T), prediction="noise", tabular=False
+    )
+
+    def scorer(model):
+        return torch.no_grad()(lambda: model.noise_loss(test, t, noise).mean())
+
+    def peer(steps):
+        run_diffusers((model := copy.deepcopy(start).to(rows.device)).network, train, size, steps)
+        return scorer(model)
+
+    def ours(steps):
+        options = {
+            "objective": "noise",
+            "learn_units": False,
+            "device": rows.device,
+            "progress": False,
+        }
+        probgen.fit(model := copy.deepcopy(start), train, steps=steps, batch_size=size, **options)
+        return scorer(model)
+
+    return race(f"DDPM of {name}: to the noise loss of {steps} steps", peer, ours, steps)
+
+
+def races(args):
+    roots = torch.randn(8, 10, 10, dtype=torch.float64) / 8
+    law = GaussianMixture(
+        torch.ones(8), torch.randn(8, 10), roots @ roots.mT + 0.01 * torch.eye(10)
+    )
+    yield noise_race("a table", law.sample(50_000).float().to(args.device), 256, 6000)
+    images = torch.nn.functional.avg_pool2d(large_rows(args.images).view(-1, 1, 28, 28), 2)
+    yield noise_race("14 x 14 images", images.to(args.device), 64, 1000)

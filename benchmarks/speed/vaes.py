@@ -1,28 +1,21 @@
-"""Time `probgen.fit` against the loop of Pyro's VAE tutorial, and against the bare network.
+"""A VAE against the one of Pyro's tutorial, from the same weights of the same networks."""
 
-    python benchmarks/fit_speed.py [--images train-images-idx3-ubyte.gz] [--device cuda]
-
-All three start from the same weights of the tutorial's networks, with the same batch size and
-number of steps. They take turns, and each time is the median of the repeats. Ours is the whole
-call: reading the data, holding out rows, validating and averaging.
-"""
-
-import argparse
 import copy
 import gzip
-import statistics
-import time
+from functools import partial
 
 import numpy as np
 import pyro
 import pyro.distributions as dist
 import torch
 from pyro.infer import SVI, Trace_ELBO
+from pyro.infer.importance import vectorized_importance_weights
 from sklearn.datasets import load_digits
 from torch import nn
 from torch.nn import functional as F
 
 import probgen
+from benchmarks.speed.timing import Contest, race
 
 
 class Encoder(nn.Module):
@@ -77,13 +70,10 @@ def batches(x, size, steps):
 
 def run_svi(pair, x, size, steps):
     svi = SVI(pair.model, pair.guide, pyro.optim.Adam({"lr": 1e-3}), Trace_ELBO())
-    for batch in batches(x, size, steps):
-        svi.step(batch)
-
-
-def run_unchecked_svi(nets, x, size, steps):
-    with pyro.validation_enabled(False):
-        run_svi(nets, x, size, steps)
+    pyro.clear_param_store()
+    with pyro.validation_enabled(False):  # The quicker setting.
+        for batch in batches(x, size, steps):
+            svi.step(batch)
 
 
 def run_our_pair(nets, x, size, steps):
@@ -95,10 +85,6 @@ def run_fit(nets, x, size, steps, **options):
     probgen.fit(nets.as_probgen(x), x, **options)
 
 
-def run_fit_float32(nets, x, size, steps):
-    run_fit(nets, x, size, steps, bfloat16=False)
-
-
 def run_bare(nets, x, size, steps):
     """Forward, backward and fused Adam in float32, with no probability at all."""
     optimizer = torch.optim.Adam(nets.parameters(), fused=True)
@@ -107,51 +93,6 @@ def run_bare(nets, x, size, steps):
         mean, logvar = nets.encoder(batch)
         F.mse_loss(nets.decoder(mean + logvar), batch).backward()
         optimizer.step()
-
-
-RUNNERS = {
-    "tutorial loop": run_svi,
-    "tutorial loop, validation off": run_unchecked_svi,
-    "stock SVI on our pair": run_our_pair,
-    "probgen.fit": run_fit,
-    "probgen.fit, bfloat16=False": run_fit_float32,
-    "bare network": run_bare,
-}
-
-
-def timed(runner, start, x, size, steps):
-    nets = copy.deepcopy(start)
-    pyro.clear_param_store()
-    began = time.perf_counter()
-    runner(nets, x, size, steps)
-    if x.is_cuda:
-        torch.cuda.synchronize()
-    return time.perf_counter() - began, nets
-
-
-def held_out_bound(nets, x):
-    """Score every contestant with the peer's own code."""
-    pyro.clear_param_store()
-    return -Trace_ELBO(num_particles=10).loss(nets.model, nets.guide, x) / len(x)
-
-
-def compare(rows, sizes, size, steps, repeats):
-    train, test = rows[:-2000], rows[-2000:]
-    start = Tutorial(*sizes).to(rows.device)
-    times, bounds = {name: [] for name in RUNNERS}, {name: [] for name in RUNNERS}
-    for runner in RUNNERS.values():
-        timed(runner, start, train, size, 10)  # First calls pay for imports and kernel set-up.
-    for _ in range(repeats):
-        for name, runner in RUNNERS.items():
-            seconds, nets = timed(runner, start, train, size, steps)
-            times[name].append(seconds)
-            bounds[name].append(held_out_bound(nets, test) if runner is not run_bare else np.nan)
-    print(f"\nVAE {'-'.join(map(str, sizes))}, batch {size}, {steps} steps")
-    print(f"{'':32}{'ms a step':>10}{'speed-up':>10}{'held-out bound':>16}")
-    peer = statistics.median(times["tutorial loop"])
-    for name in RUNNERS:
-        seconds, bound = statistics.median(times[name]), statistics.mean(bounds[name])
-        print(f"{name:32}{1000 * seconds / steps:10.3f}{peer / seconds:10.2f}{bound:16.2f}")
 
 
 def small_rows():
@@ -170,18 +111,57 @@ def large_rows(path):
     return grey.view(-1, 784).bernoulli()
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--images", help="a gzipped IDX file of 28 x 28 images, as in MNIST")
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=1000)
-    args = parser.parse_args()
-    torch.manual_seed(0)
-    print(f"torch {torch.__version__}, {args.device}, {torch.get_num_threads()} threads")
-    compare(small_rows().to(args.device), (16, 64, 4), 128, args.steps, args.repeats)
-    compare(large_rows(args.images).to(args.device), (784, 400, 50), 256, args.steps, args.repeats)
+def for_one(x, sizes, size, steps):
+    start, name = Tutorial(*sizes).to(x.device), f"VAE {'-'.join(map(str, sizes))}"
+
+    def afresh(runner, **options):
+        return lambda: runner(copy.deepcopy(start), x, size, steps, **options)
+
+    peer, floor = afresh(run_svi), afresh(run_bare)
+    yield Contest(f"{name}: `fit`, {steps} steps", afresh(run_fit), peer, floor)
+    if sizes[0] > 100:
+        yield Contest(
+            f"{name}: the same, `bfloat16=False`", afresh(run_fit, bfloat16=False), peer, floor, 2
+        )
+    yield Contest(f"{name}: stock SVI", afresh(run_our_pair), peer, floor, 2)
+
+    nets = copy.deepcopy(start)
+    run_fit(nets, x, size, steps)
+    model, rows, z = nets.as_probgen(x), x[:32], x.new_zeros(2000, sizes[2])
+
+    @torch.no_grad()
+    def weights():
+        pyro.clear_param_store()
+        with pyro.validation_enabled(False):
+            for row in rows.split(1):  # It sums over a plate, so rows go one by one.
+                vectorized_importance_weights(
+                    nets.model, nets.guide, row, num_samples=5000, max_plate_nesting=1
+                )
+
+    yield Contest(
+        f"{name}: 5000 importance samples of 32 rows",
+        partial(model.log_likelihood, rows, samples=5000, refine=False),
+        weights,
+        torch.no_grad()(lambda: [nets.decoder(z) is None for _ in range(80)]),
+    )
 
 
-if __name__ == "__main__":
-    main()
+def contests(args):
+    yield from for_one(small_rows().to(args.device), (16, 64, 4), 128, 1000)
+    yield from for_one(large_rows(args.images).to(args.device), (784, 400, 50), 256, 400)
+
+
+def races(args):
+    rows = large_rows(args.images).to(args.device)
+    train, test, start = rows[:-2000], rows[-2000:], Tutorial(784, 400, 50).to(args.device)
+
+    def trained(runner, steps):
+        runner(nets := copy.deepcopy(start), train, 256, steps)
+        return lambda: -nets.as_probgen(test).elbo(test, samples=8, seed=0).value.mean()
+
+    yield race(
+        "VAE 784-400-50: to the bound of 30 epochs",
+        partial(trained, run_svi),
+        partial(trained, run_fit),
+        30 * len(train) // 256,
+    )

@@ -1,0 +1,36 @@
+"""Time every path against a peer and against the bare network: python -m benchmarks.speed"""
+
+import argparse
+
+import torch
+
+from benchmarks.speed import checkpoint, commands, diffusions, posteriors, tables, timing, vaes
+
+GROUPS = {
+    "vae": vaes.contests,
+    "diffusion": diffusions.contests,
+    "races": lambda args: [*vaes.races(args), *diffusions.races(args)],
+    "posterior": posteriors.contests,
+    "tables": tables.contests,
+    "commands": commands.contests,
+    "checkpoint": checkpoint.contests,
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("groups", nargs="*", help=f"some of {', '.join(GROUPS)}; by default all")
+    parser.add_argument("--images", help="a gzipped IDX file of 28 x 28 images, as in MNIST")
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--only", default="", help="run the lines whose names hold this")
+    args = parser.parse_args()
+    print(f"torch {torch.__version__}, {args.device}, {torch.get_num_threads()} threads\n")
+    print("| Work | Seconds | Peer's | Speed-up | Over the floor | Peak MB |\n" + "|---" * 6 + "|")
+    for group in args.groups or GROUPS:
+        torch.manual_seed(0)
+        for contest in GROUPS[group](args):
+            if args.only in contest.name:
+                timing.run(contest)
+
+
+main()
