@@ -115,7 +115,7 @@ def test_a_mixed_table_goes_through_every_command(suffix, tmp_path):
     before, after = (read(tmp_path / f"{name}.{suffix}", None) for name in ("in", "filled"))
     assert after.notna().all(axis=None)
     second = after[after.pop(".draw") == 1].reset_index(drop=True)
-    pd.testing.assert_frame_equal(second.mask(before.isna()), before)
+    pd.testing.assert_frame_equal(second.mask(before.isna()), before, check_dtype=False)
     assert "End it in .csv" in run("sample model --out drawn.npy", code=1)
 
 
@@ -145,6 +145,21 @@ def test_a_folder_of_images_goes_in_and_a_grid_or_a_folder_comes_out(tmp_path):
     run("sample model --out drawn", code=1)
     Image.new("RGB", (2, 2)).save("in/odd.png")
     assert "odd.png is 2x2" in run("score model in", code=1)
+
+
+def test_impute_leaves_all_else_as_it_was_written(tmp_path):
+    lines = [",n,day,id,code"]
+    lines += [
+        f"s{i},{i % 5},{13 + i}/01/2024,{10**18 + i},{['1.10', '+44', 'NA'][i % 3]}"
+        for i in range(12)
+    ]
+    lines += ["s12,,,,5%", ",,,,", "s13,1,20/01/2024,7,-3"]
+    (tmp_path / "in.csv").write_text("\n".join(lines))
+    run("fit in.csv --out model --model vae --steps 2 --type id=ignore --type code=ignore")
+    run("impute model in.csv --out filled.csv")
+    filled = (tmp_path / "filled.csv").read_text().splitlines()
+    assert re.fullmatch(r"s12,\d+,\d\d/\d\d/\d{4},,5%", filled.pop(13))
+    assert filled == lines[:13] + lines[14:]
 
 
 def test_an_arrays_gaps_are_filled():

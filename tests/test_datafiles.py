@@ -34,6 +34,8 @@ def read(tmp_path):
         'a,b,größe\n"1,5",2 000,Groß\n"2,5",\N{MINUS SIGN}30,None\n"0,125",1e-6,Groß\n',
         "\n a , b ,größe\n1.5 , 2000,Groß \n\n2.5, -30, None\n0.125, 1e-6,GROSS\n,,\n",
         "Sizes in 2024,,\n,,\na,b,größe\n$1.5,2000,Groß\n$2.5,-30,None\n$0.125,1e-6,Groß\n",
+        "a,b,größe\n1.5,2000,Groß\n2.5,(30),None\n0.125,1e-6,Groß\n",
+        "a,b,größe\n1.5,2000,Groß\n2.5,30-,None\n0.125,1e-6,Groß\n",
         "# a,b,größe\n1.5,2000,Groß\n2.5,-30,None\n0.125,1e-6,Groß\n",
         ",a,b,größe,\n0,1.5,2000,Groß,\n1,2.5,-30,None,\n2,0.125,1e-6,Groß,\n",
     ],
@@ -44,8 +46,9 @@ def test_a_csv_as_people_save_it_reads_like_a_clean_one(text, read):
 
 def test_a_sheet_with_a_title_and_a_margin(read, tmp_path):
     with pd.ExcelWriter(tmp_path / "made.xlsx") as writer:
-        CLEAN.to_excel(writer, index=False, startrow=2, startcol=1)
-        writer.book.active["B1"] = "Sizes"
+        CLEAN[:1].to_excel(writer, sheet_name="notes")
+        CLEAN.to_excel(writer, sheet_name="data", index=False, startrow=2, startcol=1)
+        writer.book["data"]["B1"] = "Sizes"
     pd.testing.assert_frame_equal(read((tmp_path / "made.xlsx").read_bytes(), "in.xlsx"), CLEAN)
 
 
@@ -54,7 +57,10 @@ def test_gaps_codes_and_genotypes_keep_their_meaning(read):
     assert frame.x.isna().tolist() == [False, True, True, False]
     assert frame.zip.tolist() == ["01234", "99999", "01234", "00001"]
     assert frame.type.tolist() == ["AA", "Aa", "aa", "Aa"]
-    assert read("x,land\n1,NA\n2,DE\n", labels=frozenset(["NA"])).land.tolist() == ["NA", "DE"]
+    assert frame.land.fillna("").tolist() == ["NA", "DE", "", "DE"]
+    assert read("x,sex\n1,NA\n2,M\n").sex.isna().tolist() == [True, False]
+    assert read("x,sex\n1,NA\n2,M\n", labels=frozenset(["NA"])).sex.tolist() == ["NA", "M"]
+    assert read("v\n1.1\n1.10\n", verbatim=frozenset("v")).v.tolist() == ["1.1", "1.10"]
 
 
 def test_a_first_line_of_numbers_is_data_unless_it_counts_the_columns(read):

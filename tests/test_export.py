@@ -93,7 +93,7 @@ def test_dims_follow_plates_and_columns_and_keep_real_axes_of_one():
     assert found["x"].dims[2:] == ("day", "x_column")
     assert found["one"].sel(one_column="b").shape == (2, 50)
     assert (found["lone"].dims[2:], found["lone"].shape) == (("mine",), (2, 50, 1))
-    assert idata.log_likelihood["y"].dims[2:] == ("day", "single")
+    assert idata.posterior_predictive["y"].dims[2:4] == ("day", "single")
 
 
 def test_observations_outside_a_plate_are_each_scored_and_drawn():
@@ -115,6 +115,23 @@ def test_a_latent_for_each_row_leaves_the_log_likelihood_out():
     assert not hasattr(idata, "log_likelihood")
     assert "harmonic" in idata.posterior.attrs["log_likelihood_note"]
     assert idata.posterior_predictive["x"].shape == (1, 50, 5, 2)
+
+
+def test_own_latents_are_found_in_any_plate_and_masked_cells_are_left_out():
+    def model():
+        m = pyro.sample("m", dist.Normal(0, 1))
+        with pyro.plate("units", 6):
+            own = pyro.sample("own", dist.Normal(0, 1))
+        with pyro.plate("point", 6):
+            pyro.sample("local", dist.Normal(own, 1), obs=Y)
+            pyro.sample("pooled", dist.Normal(own.mean(), 1), obs=Y)
+            pyro.sample("y", dist.Normal(m, 1), obs=Y, obs_mask=Y > 0)
+
+    found = run(model).log_likelihood
+    assert {name: v.shape[2] for name, v in found.data_vars.items()} == {
+        "pooled": 6,
+        "y_observed": 3,
+    }
 
 
 def test_a_variational_fit_is_marked_and_carries_its_pareto_k():

@@ -141,7 +141,11 @@ def test_a_conditional_flow_imputes_given_the_context():
 def test_a_frame_comes_back_with_its_other_cells_as_they_were(family):
     rng = np.random.default_rng(0)
     frame = pd.DataFrame(
-        {"x": rng.normal(size=40), "c": list("ab") * 20, "n": pd.array(rng.poisson(3, 40), "Int64")}
+        {
+            "x": rng.normal(size=40),
+            "c": pd.Categorical(list("ab") * 20, list("abz")),
+            "n": pd.array(rng.poisson(3, 40), "Int64"),
+        }
     )
     model = small(family, frame)
     holed = frame[["n", "c", "x"]].assign(note="kept").set_axis(np.arange(40) // 2)[:6]

@@ -143,6 +143,55 @@ def test_a_simplex():
     assert_posterior(run(model), "p", exact.mean, exact.variance, -math.log(66))
 
 
+@pytest.mark.parametrize(
+    ("family", "tiny"), [("Beta", 0.01), ("Gamma", 0.001), ("InverseGamma", 0.001)]
+)
+def test_vague_priors_with_mass_beyond_a_floats_reach(family, tiny):
+    def model():
+        v = pyro.sample("v", getattr(dist, family)(tiny, tiny))
+        if family == "Beta":
+            pyro.sample("k", dist.Binomial(10, v), obs=torch.tensor(10.0))
+        else:
+            pyro.sample("y", dist.Normal(0, v ** (-0.5 if family == "Gamma" else 0.5)), obs=Y)
+
+    if family == "Beta":
+        exact, evidence = stats.beta(10 + tiny, tiny), stats.betabinom(10, tiny, tiny).logpmf(10)
+    else:
+        a, b = tiny + 3, tiny + float(Y @ Y) / 2
+        exact = stats.gamma(a, 0, 1 / b) if family == "Gamma" else stats.invgamma(a, 0, b)
+        evidence = stats.multivariate_t(shape=np.eye(6), df=2 * tiny).logpdf(Y)
+    idata = run(model)
+    facts, low = idata.posterior.attrs, exact.ppf(0.05)
+    assert abs((idata.posterior["v"] < low).mean() - 0.05) < 5 * math.sqrt(0.05 / facts["ess"])
+    assert abs(facts["log_evidence"] - evidence) < 5 * facts["log_evidence_stderr"]
+
+
+@pytest.mark.parametrize(
+    "law",
+    [
+        lambda p: dist.Binomial(7, p),
+        lambda p: dist.Binomial(7, 0.3),
+        lambda p: dist.Poisson(3.0),
+        lambda p: dist.Bernoulli(0.3),
+        lambda p: dist.Beta(2.0, 3.0),
+        lambda p: dist.StudentT(9.0, p),
+        lambda p: dist.NegativeBinomial(3.0, p / 2),
+        lambda p: dist.Exponential(2.0),
+    ],
+)
+def test_batched_replicates_have_their_law(law):
+    def model():
+        pyro.sample(
+            "y",
+            law(pyro.sample("p", dist.Beta(2.0, 2.0))),
+            obs=torch.full((2,), 1.0) / (1 + isinstance(law(0.5), dist.Beta)),
+        )
+
+    drawn = run(model).prior_predictive["y"].values[0]
+    plain = law(dist.Beta(2.0, 2.0).sample((20_000, 1))).expand((20_000, 2)).sample()
+    assert stats.ks_2samp(drawn.sum(1), plain.sum(1)).pvalue > 1e-5
+
+
 def test_supports_that_depend_on_latents():
     def model():
         top = pyro.sample("top", dist.Exponential(1.0))
@@ -204,6 +253,13 @@ def forked():
         (lambda: pyro.sample("k", dist.Poisson(2.0)), "'k' is discrete"),
         (lambda: normal(torch.tensor([1, math.nan])), "'y' hold NaN"),
         (lambda: normal(Y[:, None]), "'y' has a distribution of shape"),
+        (lambda: normal(shape=(6, 1)), "'y' has a distribution of shape"),
+        (
+            lambda: pyro.sample(
+                "b", dist.Bernoulli(logits=pyro.sample("m", dist.Normal(0, 1))), obs=torch.tensor(1)
+            ),
+            "At the site 'b'",
+        ),
         (lambda: normal(subsample_size=2), "'rows' subsamples"),
         (lambda: normal(Y + torch.randn(6)), "differs between two runs"),
         (lambda: (normal(), pyro.sample("n", dist.Poisson(1.0), obs=-Y[3])), "'n' is zero"),

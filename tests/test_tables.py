@@ -169,11 +169,14 @@ def test_dates_read_alike_however_they_are_written(days):
         pd.date_range("2020-01-01", periods=30, freq="MS"),
         pd.date_range("2020-03-20", periods=30, freq="15min", tz="Europe/Berlin"),
         pd.date_range("2020-01-01", periods=30).date,
+        pd.date_range("2020-01-31", periods=30, freq="ME"),
+        pd.date_range("2020-01-06", periods=30, freq="7D"),
+        [1.25] * 29 + [3.5],
         pd.array([1, None, 250] * 10, "UInt8"),
         pd.array([True, None, False] * 10, "boolean"),
         np.linspace(0.5, 15, 30, dtype=np.float32),
         ["007", "010", "123"] * 10,
-        pd.Categorical([3, 1, 2] * 10, [3, 2, 1], ordered=True),
+        pd.Categorical([3, 1, 2] * 10, [3, 2, 1, 0], ordered=True),
     ],
 )
 def test_a_column_survives_the_round_trip(values):
@@ -200,6 +203,13 @@ def test_a_column_survives_the_round_trip(values):
 def test_a_bad_column_is_named(values, types, message):
     with pytest.raises(ValueError, match=message):
         probgen.VAE.from_data(pd.DataFrame({"a": values}), types=types)
+
+
+def test_repeated_notes_names_and_numbers_are_left_out_too():
+    who = np.arange(200) % 40
+    columns = {"patient": [f"P {i}" for i in who], "phone": 447_700_900_000 + 37 * who, "x": who}
+    frame = pd.DataFrame(columns | {"said": [f"number {i} told me of his debts" for i in who]})
+    assert Table.infer(frame).names == ["x"]
 
 
 def test_what_the_model_cannot_draw_is_named():

@@ -2,6 +2,7 @@
 
 import re
 from typing import Any
+from unicodedata import normalize
 
 import pandas as pd
 
@@ -12,9 +13,11 @@ GAPS = frozenset(["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NaT", "
 _DASHES = frozenset(
     ["-", "--", "\N{EN DASH}", "\N{EM DASH}", "?", ".", "none", "na", "n.a.", "missing"]
 )
-# A spreadsheet would run text that starts like a formula. An apostrophe keeps it text.
-_FORMULA = r"'*[=+\-@\t\r]"
+# A spreadsheet would run text that starts like a formula, and is no number.
+# An apostrophe keeps it text.
+_FORMULA = r"'*(?![-+][\d.,]+$)[=+\-@\t\r]"
 _UNITS = r"[$€£¥%]"
+_NEGATIVE = r"^\(\s*(\d[^()]*)\)$|^(\d.*)-$"  # As accountants write them: (1.5), or 1.5-
 _GROUPED = r"[-+]?[1-9]\d{0,2}(?:[%s]\d{3})+"
 _SPACES = " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}"
 _ALLELES = re.compile(r"(?:([a-z])\1)+")
@@ -24,12 +27,12 @@ def escaped(text: Any) -> Any:
     return f"'{text}" if isinstance(text, str) and re.match(_FORMULA, text) else text
 
 
-def unescaped(text: str) -> str:
-    return re.sub(f"^'(?={_FORMULA})", "", text)
+def unescaped(text: Any) -> Any:
+    return re.sub(f"^'(?={_FORMULA})", "", text) if isinstance(text, str) else text
 
 
 def is_number(text: str) -> bool:
-    bare = re.sub(_UNITS, "", text).strip()
+    bare = re.sub(_NEGATIVE, r"-\1\2", re.sub(_UNITS, "", text).strip())
     return (
         re.fullmatch(rf"[-+\N{{MINUS SIGN}}]?[.,]?\d[\d.,{_SPACES}]*([eE][-+]?\d+)?", bare)
         is not None
@@ -71,26 +74,40 @@ def tidied(
     if pd.api.types.infer_dtype(values) in ("boolean", "datetime", "datetime64", "date"):
         return values
     codes, distinct = values.factorize()
-    text = pd.Series([unescaped(" ".join(str(v).split())) for v in distinct], dtype=object)
+    text = pd.Series(
+        [unescaped(" ".join(normalize("NFC", str(v)).split())) for v in distinct], dtype=object
+    )
+    if text[~text.isin(GAPS)].str.fullmatch("[A-Z]{2}").mean() == 1:
+        known |= {"NA"}  # Among such codes, it is Namibia or North America.
     text = text.mask(text.isin(GAPS - known))
     dash = text.str.lower().isin(_DASHES) & ~text.isin(known)
     typed = pd.Series([not isinstance(v, str) for v in distinct])  # A spreadsheet's own numbers.
     numbers = _numbers(text, decimal).mask(typed, _numbers(text, "."))
-    if numbers.count() > 0.6 * text[~dash].count():
+    # Labels may be numbers, unless that would confuse some, as it would 1.1 and 1.10.
+    labels = verbatim and (text.isin(known).any() or numbers.nunique() < text.nunique())
+    if numbers.count() > 0.6 * text[~dash].count() and not labels:
         bad = numbers.isna() & text.notna() & ~dash
         found = numbers.astype(object).mask(bad, text) if bad.any() else numbers
     else:
         found = text if verbatim else _one_spelling(text, codes, values.name, notes)
     result = found.reindex(codes).set_axis(values.index).infer_objects()
     result.name = values.name
-    whole = result.dtype.kind == "f" and (result % 1 == 0).all() and result.abs().max() < 2**53
-    return result.astype("int64") if whole else result
+    return result
+
+
+def is_whole(values: pd.Series) -> bool:
+    return (
+        values.dtype.kind == "f"
+        and len(values) > 0
+        and bool(((values % 1 == 0) & (values.abs() < 2**53)).all())
+    )
 
 
 def _numbers(text: pd.Series, decimal: str) -> pd.Series:
     """Read numbers that may have thousands marks or a unit's sign. Codes such as 007 are none."""
     marks = ".,".replace(decimal, "") + _SPACES
     bare = text.str.replace(_UNITS, "", regex=True).str.strip().str.replace("\N{MINUS SIGN}", "-")
+    bare = bare.str.replace(_NEGATIVE, r"-\1\2", regex=True)
     whole = rf"{_GROUPED % marks}|[-+]?(?:0|[1-9]\d*|(?=[{decimal}]\d))"
     pattern = rf"(?:{whole})(?:[{decimal}]\d*)?(?:[eE][-+]?\d+)?"
     plain = bare.where(bare.str.fullmatch(pattern, na=False))

@@ -70,14 +70,18 @@ def _read_file(path: Path, suffix: str, hints: Hints, notes: list[str]) -> Rows:
         facts = pyarrow.parquet.read_metadata(path)
         if facts.num_rows * facts.num_columns > MOST_CELLS:
             raise ValueError(f"it exceeds the limit of {MOST_CELLS} cells. Use a .npy file")
-        return pd.read_parquet(path)
+        frame = pd.read_parquet(path)
+        labelled = frame.index.name or not isinstance(frame.index, pd.RangeIndex)
+        return frame.reset_index(allow_duplicates=True) if hints.whole and labelled else frame
     if suffix == ".xlsx":
         with pd.ExcelFile(path, engine="openpyxl") as book:
             options: dict[str, Any] = {"header": None, "dtype": object, "keep_default_na": False}
             shown = [sheet.title for sheet in book.book if sheet.sheet_state == "visible"]
-            if len(shown) > 1:
-                notes.append(f"Read only the first sheet, {shown[0]!r}.")
-            return sheets.read_sheet(book.parse(shown[0], **options), hints, notes)
+            found = {name: book.parse(name, **options) for name in shown}
+        name = max(found, key=lambda name: found[name].size)
+        if len(found) > 1:
+            notes.append(f"Read only the largest sheet, {name!r}.")
+        return sheets.read_sheet(found[name], hints, notes)
     from bs4 import UnicodeDammit
 
     text = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"]).unicode_markup
@@ -117,7 +121,8 @@ def write(path: Path, rows: Rows) -> None:
 
 def _write_table(file: BinaryIO, suffix: str, frame: pd.DataFrame) -> None:
     if suffix == ".parquet":
-        return frame.to_parquet(file, index=False)
+        mixed = (name for name, v in frame.items() if "mixed" in pd.api.types.infer_dtype(v))
+        return frame.astype(dict.fromkeys(mixed, "string")).to_parquet(file, index=False)
     if suffix in TEXT:
         frame = frame.apply(lambda v: v if v.dtype.kind in "biufM" else v.map(cells.escaped))
         names = list(map(cells.escaped, frame.columns))
@@ -133,7 +138,12 @@ def _write_table(file: BinaryIO, suffix: str, frame: pd.DataFrame) -> None:
         return frame.to_csv(file, sep=TEXT[suffix], index=False, header=names, quoting=quoting)
     from openpyxl.utils.exceptions import IllegalCharacterError
 
-    frame = frame.apply(lambda v: v.astype(str) if hasattr(v.dtype, "tz") else v)
+    def too_rich(values: pd.Series) -> bool:
+        """A sheet has no time zones, and keeps 15 digits."""
+        long = values.dtype.kind in "iu" and bool((values.abs() >= 10**15).any())
+        return long or hasattr(values.dtype, "tz")
+
+    frame = frame.apply(lambda v: v.astype("string") if too_rich(v) else v)
     try:
         with pd.ExcelWriter(file, engine="openpyxl") as writer:
             frame.to_excel(writer, index=False)

@@ -61,7 +61,12 @@ def fit(
     shared.check_output(out, data)
     _check_model_output(out, options["checkpoint"])
     stated = shared.pairs("--type", (text for text in types if "=" in text))
-    rows: Any = shared.read(data, header, decimal, verbatim=frozenset(map(key, stated))).rows
+    rows: Any = shared.read(
+        data,
+        header,
+        decimal,
+        verbatim=frozenset(key(name) for name, kind in stated.items() if kind == "categorical"),
+    ).rows
     if general := [text for text in types if "=" not in text]:
         numeric = rows.select_dtypes("number") if hasattr(rows, "columns") else ()
         stated = {

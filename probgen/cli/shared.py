@@ -82,7 +82,7 @@ def read(
 
     if model is not None:
         tables = [table for table in (model.space.table, model.contexts.table) if table]
-        columns = [column for table in tables for column in table.columns]
+        columns = [c for table in tables for c in table.columns if str in map(type, c.labels)]
         hints["names"] = [
             str(n) for part in (model.space, model.contexts) for n in part.columns or ()
         ]

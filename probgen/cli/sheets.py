@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from probgen.cli import cells
+from probgen.space.arrays import column_names
 from probgen.space.parsing import key
 
 PREVIEW = 500
@@ -26,13 +27,13 @@ class Hints(NamedTuple):
     decimal: str | None = None
     names: Sequence[str] = ()  # The model's columns.
     labels: frozenset[str] = frozenset()  # The model's labels, which are never taken for gaps.
-    verbatim: frozenset[str] = frozenset()  # Keys of the columns whose letter case counts.
+    verbatim: frozenset[str] = frozenset()  # Keys of the columns whose labels count as written.
+    whole: bool = False  # Whether to keep all that is not the model's, as it is written.
 
 
 class Layout(NamedTuple):
     first: int  # The first record of data.
     names: list[str] | None
-    width: int
 
 
 def read_text(text: str, hints: Hints, notes: list[str]) -> pd.DataFrame:
@@ -52,7 +53,18 @@ def read_text(text: str, hints: Hints, notes: list[str]) -> pd.DataFrame:
     for _ in islice(csv.reader(stream, delimiter=separator, skipinitialspace=True), layout.first):
         pass
     body = [row for row in grid[layout.first :] if any(row)]
-    padded = {i for row in body for i, cell in enumerate(row) if re.fullmatch(r"0\d+", cell)}
+    textual = {
+        i
+        for row in body
+        for i, cell in enumerate(row)
+        if re.fullmatch(r"0\d+|[A-Z]{2}", cell) and cell != "NA"
+    }
+    textual |= {
+        i
+        for i, name in enumerate(layout.names or ())
+        if key(name) in hints.verbatim or _is_other(name, hints)
+    }
+    gaps = sorted(cells.GAPS - hints.labels)
     try:
         frame = pd.read_csv(
             stream,
@@ -61,8 +73,8 @@ def read_text(text: str, hints: Hints, notes: list[str]) -> pd.DataFrame:
             skipinitialspace=True,
             decimal=decimal,
             keep_default_na=False,
-            na_values=sorted(cells.GAPS - hints.labels),
-            dtype=dict.fromkeys(padded, str),
+            na_values={i: [""] if i in textual else gaps for i in range(max(map(len, grid)))},
+            dtype=dict.fromkeys(textual, str),
             low_memory=False,
             float_precision="round_trip",
         )
@@ -81,9 +93,13 @@ def read_sheet(sheet: pd.DataFrame, hints: Hints, notes: list[str]) -> pd.DataFr
     grid = sheet[:PREVIEW].map(lambda v: "" if pd.isna(v) else str(v).strip()).to_numpy().tolist()
     layout = _layout(grid, hints, notes)
     frame = sheet[layout.first :].reset_index(drop=True)
-    frame = frame.mask(frame.isin(cells.GAPS - hints.labels)).infer_objects()
+    frame = frame.mask(frame.isin([""]))
     typed = [[v for v in row if isinstance(v, str)] for row in frame[:PREVIEW].to_numpy(object)]
     return _finished(frame, layout, hints.decimal or cells.decimal_mark(typed, "\t"), hints, notes)
+
+
+def _is_other(name: str, hints: Hints) -> bool:
+    return hints.whole and bool(hints.names) and key(name) not in map(key, hints.names)
 
 
 def _preview(text: str) -> tuple[str, Grid]:
@@ -132,12 +148,12 @@ def _layout(grid: Grid, hints: Hints, notes: list[str]) -> Layout:
     if not (_is_header(names, below) if header is None else header):
         if top != used[0] and header is None:
             raise ValueError(f"line {used[0] + 1} has fewer cells than the rows below it")
-        return Layout(used[0], None, 0)
+        return Layout(used[0], None)
     if top != used[0]:
         notes.append(f"Took line {top + 1} for the header, and skipped the title above it.")
     if not below:
         raise ValueError("it has a header and no rows")
-    return Layout(top + 1, names, len(names))
+    return Layout(top + 1, names)
 
 
 def _is_header(first: list[str], below: Grid) -> bool:
@@ -179,13 +195,26 @@ def _finished(
         raise ValueError(f"{len(names)} names stand over {len(empty)} columns")
     else:
         # Unnamed columns that spreadsheets and data frames add: empty ones, and row labels.
-        kept = [i for i, name in enumerate(names[: len(empty)]) if name or (i and not empty[i])]
-        frame, names = frame.iloc[:, kept], [names[i] or f"x{i}" for i in kept]
+        kept = [
+            i
+            for i, name in enumerate(names[: len(empty)])
+            if name or ((i or hints.whole) and not empty[i])
+        ]
+        frame, names = frame.iloc[:, kept], [names[i] or f"x{i}" * (i > 0) for i in kept]
     frame = frame.set_axis(names, axis=1)
-    frame = frame.dropna(how="all") if frame.shape[1] > 1 else frame
-    cells.check_no_totals(frame)
+    column_names(frame)  # Which refuses one that is used twice.
+    cells.check_no_totals(frame.dropna(how="all"))
+    own = [name for name in names if not _is_other(name, hints)]
     tidied = [
-        cells.tidied(values, decimal, hints.labels, key(name) in hints.verbatim, notes)
+        cells.tidied(
+            values.infer_objects(), decimal, hints.labels, key(name) in hints.verbatim, notes
+        )
+        if name in own
+        else pd.Series([*map(cells.unescaped, values)], values.index, object, values.name)
         for name, values in frame.items()
     ]
-    return pd.concat(tidied, axis=1)
+    frame = pd.concat(tidied, axis=1)
+    frame = frame.dropna(how="all") if frame.shape[1] > 1 else frame
+    # Gaps and empty rows make floats of whole numbers.
+    whole = (name for name in own if cells.is_whole(frame[name].dropna()))
+    return frame.astype({name: "Int64" if frame[name].hasnans else "int64" for name in whole})

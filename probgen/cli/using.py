@@ -150,7 +150,7 @@ def impute(
 
     shared.check_output(out, model_file, data)
     model = shared.load(model_file, device)
-    rows = shared.read(data, model=model, **reading).rows
+    rows, _, places = shared.read(data, model=model, whole=True, **reading)
     text = isinstance(rows, pd.DataFrame) and any(kind.kind not in "biuf" for kind in rows.dtypes)
     _check_fits(model, out, (draws * len(rows), *model.shape), text=text)
     context = shared.context_in(model, rows)
@@ -160,6 +160,11 @@ def impute(
 
     found = [_joined(parts) for parts in zip(*shared.in_shares(len(rows), seed, work), strict=True)]
     if isinstance(rows, pd.DataFrame):
+        if places is not None and len(places) <= places[-1]:  # Empty rows keep their places.
+            found = [
+                one.convert_dtypes().set_axis(places).reindex(range(places[-1] + 1))
+                for one in found
+            ]
         numbered: Any = pd.concat(found, keys=range(draws), names=[".draw"]).reset_index(0)
         _write(model, out, numbered if draws > 1 else found[0])
     else:

@@ -171,9 +171,11 @@ def _pair(model: Family, ax: Any, both: dict[str, Tensor], across: int, up: int)
             axis.set_ticks(
                 range(len(names)), names, fontsize="small", rotation=30 * (axis is ax.xaxis)
             )
-        elif columns and (unit := columns[i].unit):
+        elif columns and columns[i].unit:
             axis.set_major_locator(MaxNLocator(2))
-            axis.set_major_formatter(lambda v, _, unit=unit: str(np.datetime64(int(v), unit))[:10])
+            axis.set_major_formatter(
+                lambda v, _, c=columns[i]: str(c.values(np.array([v]))[0])[:10]
+            )
     return ax
 
 

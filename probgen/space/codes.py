@@ -124,11 +124,11 @@ class Codes(KeepsPrecision):
             y = torch.where(y > at + width, y - width, torch.minimum(y, at))
         if rounded:
             y = self._snapped(y)
-        return y.clamp(self.least, self.most)
+        return y.clamp(self.least, self.most) + 0  # Which turns -0.0 into 0.0.
 
     def _snapped(self, x: Tensor) -> Tensor:
         whole = (x / self.step).round() * (self.step * self.per_unit).round() / self.per_unit
-        return torch.where(self.step > 0, whole + 0, x)
+        return torch.where(self.step > 0, whole, x)
 
     def _stretched(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return where each cell starts once spikes have their room, and its width."""

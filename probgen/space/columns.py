@@ -28,6 +28,8 @@ class Column:
         gaps: Whether any cell was missing.
         usual: The mean of a number with gaps, which stands in for them in a context.
         unit, spelling, zone: Of a date: what it counts, how its text was written, its time zone.
+        origin, month_end: Where a date's grid starts, and whether its months are their last days.
+        categories: Those of a pandas categorical, in its own order.
     """
 
     name: str | int
@@ -39,12 +41,15 @@ class Column:
     bend: float = 1.0
     spikes: list[list[float]] = field(default_factory=list)
     labels: list[Any] = field(default_factory=list)
+    categories: list[Any] = field(default_factory=list)
     ordered: bool = False
     gaps: bool = False
     usual: float = 0.0
     unit: str | None = None
     spelling: str | None = None
     zone: str | None = None
+    origin: float = 0.0
+    month_end: bool = False
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -73,23 +78,22 @@ class Column:
         if self.labels:
             return self._places(values)
         if self.unit:
-            return parsing.count_units(parsing.dates(values, self.spelling, self.zone), self.unit)
+            times = parsing.dates(values, self.spelling, self.zone)
+            return parsing.count_units(times, self.unit) - self.origin
         return parsing.numbers(values).to_numpy(np.float64, na_value=np.nan)
 
     def values(self, numbers: np.ndarray) -> "Series":
         """Return numbers on the column's grid as values of its own type."""
         import pandas as pd
 
-        if self.dtype == "category":
-            return pd.Series(
-                pd.Categorical.from_codes(numbers.astype(int), dtype=self._categories())
-            )
         if self.labels:
             found = pd.Series(np.array(self.labels, object)[numbers.astype(int)])
         elif self.unit:
             # Only years of four digits can be written, and read back.
             ends = np.array(["1000-01-01", "9999-01-01"], f"M8[{self.unit}]").astype(float)
-            found = pd.Series(numbers.clip(*ends).astype(np.int64).astype(f"M8[{self.unit}]"))
+            times = (numbers + self.origin).clip(*ends).astype(np.int64).astype(f"M8[{self.unit}]")
+            found = pd.Series(times)
+            found = found + pd.offsets.MonthEnd(0) if self.month_end else found
             found = found.dt.tz_localize("UTC").dt.tz_convert(self.zone) if self.zone else found
             if not self.dtype.startswith("datetime"):
                 found = found.astype(str) if self.spelling else found.dt.date
@@ -98,12 +102,9 @@ class Column:
             found = pd.Series(numbers.clip(limits.min, np.nextafter(limits.max + 1.0, 0)) // 1)
         else:
             found = pd.Series(numbers)
+        if self.categories:
+            return found.astype(pd.CategoricalDtype(pd.Index(self.categories), self.ordered))
         return found.astype(self.dtype)  # type: ignore[call-overload]
-
-    def _categories(self) -> Any:
-        import pandas as pd
-
-        return pd.CategoricalDtype(pd.Index(self.labels), self.ordered)
 
     def _places(self, values: "Series") -> np.ndarray:
         from probgen.space import parsing

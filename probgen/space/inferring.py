@@ -16,7 +16,9 @@ MOST_LABELS = 10_000
 MOST_INFERRED_LABELS = 1000
 _TRUTHS = ({"false", "true"}, {"no", "yes"}, {"n", "y"}, {"f", "t"}, {"0", "1"})
 _ID = re.compile(r"(^|[\W_])(?i:id|uuid|guid|ssn)$|[a-z](Id|ID)$")
-_PERSONAL = re.compile(r"(?i)name|e-?mail|phone|address")
+_PERSONAL = re.compile(
+    r"(?i)name|e-?mail|phone|address|patient|customer|client|user|subject|person"
+)
 
 Types = Mapping[Any, Any] | str | None
 
@@ -67,6 +69,11 @@ def _column(values: pd.Series, given: Any) -> Column:
     if kind in ("boolean", "categorical"):
         column.labels, column.step = _labels(present, kind), 1.0
         column.ordered = getattr(values.dtype, "ordered", values.dtype.kind in "biuf")
+        if column.dtype == "category":
+            declared = values.cat.categories  # Unused ones too, unless they could be identifiers.
+            column.categories = _plain(
+                declared if len(declared) <= len(column.labels) + 10 else column.labels
+            )
     elif kind == "date":
         _describe_dates(column, present, details or None)
     else:
@@ -125,7 +132,8 @@ def _kind(values: pd.Series) -> str:
 def _numeric_kind(values: pd.Series, distinct: int) -> str:
     x, n = values.to_numpy(np.float64), len(values)
     if (x == x.round()).all() and n >= 10:
-        named = distinct > 20 and _ID.search(str(values.name))
+        name = str(values.name)
+        named = distinct > 20 and (_ID.search(name) or (_PERSONAL.search(name) and x.min() > 1e6))
         if named or (values.dtype.kind in "iu" and distinct == n == np.ptp(x) + 1):
             raise LeftOut("an identifier")
     return supports.kind(x)
@@ -135,11 +143,11 @@ def _check_categories(values: pd.Series, labels: pd.Series, declared: bool) -> N
     """Leave out text that is not a choice among labels, which the model would have to store."""
     n, distinct, name = len(values), len(labels), str(values.name)
     wordy = labels.str.count(r"\S+").mean() >= 5
-    once = values.value_counts().eq(1).any()
-    many = distinct > (20 if _ID.search(name) or _PERSONAL.search(name) else max(20, n / 4))
+    varied = distinct > 10 or values.value_counts().eq(1).any()
+    many = distinct > (12 if _ID.search(name) or _PERSONAL.search(name) else max(20, n / 4))
     unique = n >= 4 and distinct >= 0.8 * n
     mail = labels.str.fullmatch(r"\S+@\S+\.\w+").any()
-    if unique or (not declared and (many or mail or (wordy and once))):
+    if unique or (not declared and (many or mail or (wordy and varied))):
         raise LeftOut("free text" if wordy else "an identifier")
     if distinct > MOST_INFERRED_LABELS and not declared:
         raise LeftOut(f"text with over {MOST_INFERRED_LABELS} different values")
@@ -151,13 +159,18 @@ def _labels(values: pd.Series, kind: str) -> list[Any]:
     else:
         found = values.drop_duplicates().tolist()
         found = sorted(found, key=None if values.dtype.kind in "biuf" else parsing.key)
-    found = [label if isinstance(label, str | int | float) else str(label) for label in found]
+    found = _plain(found)
     if len(found) > (most := 2 if kind == "boolean" else MOST_LABELS):
         raise ValueError(
             f"The column {values.name!r} has {len(found)} different values, and a {kind} one may "
             f"have {most}. Merge some, or give it another type."
         )
     return found
+
+
+def _plain(labels: Any) -> list[Any]:
+    """Return labels as JSON can hold them."""
+    return [label if isinstance(label, str | int | float) else str(label) for label in labels]
 
 
 def _describe_dates(column: Column, values: pd.Series, spelling: str | None) -> None:
@@ -167,11 +180,13 @@ def _describe_dates(column: Column, values: pd.Series, spelling: str | None) -> 
     zone = getattr(values.dtype, "tz", None)
     column.zone = str(zone) if zone else "UTC" if "%z" in (column.spelling or "") else None
     times = parsing.dates(values, column.spelling, None).to_numpy()
-    column.unit = next(
-        (u for u in ("M", "D", "s") if (times.astype(f"M8[{u}]") == times).all()), "ms"
-    )
+    following = times + np.timedelta64(1, "D")
+    column.month_end = bool((following.astype("M8[M]") == following).all())
+    units = (unit for unit in ("M", "D", "s") if (times.astype(f"M8[{unit}]") == times).all())
+    column.unit = "M" if column.month_end else next(units, "ms")
     counts = parsing.count_units(pd.Series(times), column.unit)
-    column.step = supports.common_divisor(counts) if column.unit != "D" else 1.0
+    column.step = supports.common_divisor(counts - counts[0])
+    column.origin = float(counts[0] % column.step)
 
 
 def _order_labels(columns: list[Column], frame: pd.DataFrame) -> None:

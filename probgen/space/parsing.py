@@ -1,6 +1,7 @@
 """Numbers, dates and labels, from the values of a pandas column."""
 
 import re
+import unicodedata
 import warnings
 from typing import Any
 
@@ -20,7 +21,7 @@ def key(label: Any) -> str:
     """Return what all spellings of a label, or of a column's name, have in common."""
     if isinstance(label, float) and label.is_integer():
         label = int(label)
-    return " ".join(str(label).split()).casefold()
+    return " ".join(unicodedata.normalize("NFKC", str(label)).split()).casefold()
 
 
 def numbers(values: pd.Series) -> pd.Series:

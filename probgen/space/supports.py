@@ -82,11 +82,13 @@ def _spikes(x: np.ndarray, column: Column) -> list[list[float]]:
     chosen = np.zeros(len(values), bool)
     if len(values) > 10:
         chosen[top] = counts[top] >= max(5, 0.02 * len(x), 5 * counts[top[-1]])
+    elif np.ptp(x) > 20 * len(values) * column.step:  # A few values, far apart on their grid.
+        chosen[top[:MOST_SPIKES]] = counts[top[:MOST_SPIKES]] >= 5
     if not column.step:  # An end of the range has no density, so a value there needs a mass.
         chosen |= np.isin(values, [end for end in (column.low, column.high) if end is not None])
     rest = x[~np.isin(x, values[chosen])]
     if len(rest) == 0:
-        return [[float(value), 1.0] for value in values]
+        return [[float(value), float(np.ptp(x))] for value in values]
     spread = 2 * np.subtract(*np.quantile(rest, [0.75, 0.25])) or np.ptp(x)
     widths = spread * np.minimum(counts[chosen] / len(rest), 2)
     return [[float(at), float(width)] for at, width in zip(values[chosen], widths, strict=True)]

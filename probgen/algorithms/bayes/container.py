@@ -26,12 +26,17 @@ class Labels:
         # Now, rather than after the work is done.
         self.dataset({site.name: site.value for site in sites}, ())
 
-    def dataset(self, values: Values, leading: tuple[str, ...] = ("chain", "draw")) -> Any:
+    def dataset(
+        self, values: Values, leading: tuple[str, ...] = ("chain", "draw"), *, thinned: bool = False
+    ) -> Any:
         arrays, coords = {}, {}
         for name, value in values.items():
             site = self.program.sites[name]
             if "/" in name:
                 raise ValueError(f'ArviZ cannot store the site {name!r}. Write "." for its "/".')
+            if thinned and site.counted() is not None:
+                arrays[name] = ((*leading, f"{name}_unmasked"), value.cpu().numpy())
+                continue
             names = self._names(site, value, len(leading))
             # Pyro pads with dims of length 1 for the plates that a site is not in.
             kept = [i for i, dim in enumerate(names, len(leading)) if dim is not None]
@@ -76,7 +81,11 @@ def build(
     labels: Labels, draws: dict[str, Values], stats: dict[str, Tensor], attrs: dict[str, Any]
 ) -> Any:
     """Return the container. `stats` have shape (chains,) or (chains, draws)."""
-    groups = {group: labels.dataset(values) for group, values in draws.items() if values}
+    groups = {
+        group: labels.dataset(values, thinned=group == "log_likelihood")
+        for group, values in draws.items()
+        if values
+    }
     next(iter(groups.values())).attrs.update(inference_library="probgen", **attrs)
     if stats:
         arrays = {k: (("chain", "draw")[: v.ndim], v.cpu().numpy()) for k, v in stats.items()}

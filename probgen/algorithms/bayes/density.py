@@ -7,6 +7,7 @@ from torch import Tensor
 
 from probgen.algorithms.bayes.batching import Batcher
 from probgen.algorithms.bayes.cost import Counter
+from probgen.algorithms.bayes.logs import unconstrained
 from probgen.algorithms.bayes.program import Program, Values
 from probgen.algorithms.bayes.sites import Site
 from probgen.algorithms.chunks import pieces
@@ -34,9 +35,18 @@ class Density(Target):
 
     def draw(self, n: int) -> Tensor:
         def one(values: Values, generated: Values | None) -> Values:
-            sites = self.program.run(lambda site: values.get(site.name), generated)
-            free = (sites[name].transform.inv(sites[name].value) for name in self.shapes)
-            return {"u": torch.cat([v.flatten().double() for v in free])}
+            free = dict(values)
+
+            def choose(site: Site) -> Tensor | None:
+                if site.kind == "latent" and (law := unconstrained(site.base)) is not None:
+                    free[site.name] = law.sample()
+                    return site.transform(free[site.name].to(self.program.sites[site.name].value))
+                return values.get(site.name)
+
+            sites = self.program.run(choose, generated)
+            for name in self.shapes.keys() - free.keys():
+                free[name] = sites[name].transform.inv(sites[name].value)
+            return {"u": torch.cat([free[name].flatten().double() for name in self.shapes])}
 
         with torch.no_grad():
             return self.batcher(one, {}, n, random=True)["u"]
@@ -136,11 +146,9 @@ class Density(Target):
         for name, site in self._run(free, generated).items():
             if site.kind == "latent":
                 # A latent behind poutine.mask keeps its prior, as obs_mask= needs.
-                own = site.fn.log_prob(site.value).sum(dtype=torch.float64)
-                volume = site.transform.log_abs_det_jacobian(free[name], site.value)
-                prior = prior + own + volume.sum(dtype=torch.float64)
+                prior = prior + _free_density(site, free[name])
                 if site.mask is None and (isinstance(site.scale, Tensor) or site.scale != 1):
-                    likelihood = likelihood + site.log_prob() - own
+                    likelihood = likelihood + site.log_prob() - site.fn.log_prob(site.value).sum()
             elif site.kind != "deterministic":
                 likelihood = likelihood + site.log_prob()
         return {"prior": prior, "likelihood": likelihood}
@@ -165,6 +173,13 @@ class Density(Target):
         if self.batcher.way == "looped":
             self.width += rest.python
             self.batcher.chunk = min(self.batcher.chunk, 256)
+
+
+def _free_density(site: Site, free: Tensor) -> Tensor:
+    if (law := unconstrained(site.base)) is not None:
+        return law.log_prob(free).sum()
+    volume = site.transform.log_abs_det_jacobian(free, site.value)
+    return site.fn.log_prob(site.value).sum(dtype=torch.float64) + volume.sum(dtype=torch.float64)
 
 
 def _free_shape(site: Site) -> torch.Size:

@@ -13,8 +13,8 @@ from probgen.algorithms.smc.tempering import Effort, Runs, temper
 
 # In `cost`'s unit of work, of which two CPU cores do about 7e8 in a second.
 FIRST_WORK = 2e10  # The first round is sized for this much, or EVALUATIONS of each particle.
-POLISH_WORK = 2.5e10  # Chains that agree are improved while a round takes no more than this.
-MOST_WORK = 4e11  # And those that do not, while it takes no more than this.
+POLISH_WORK = 3e10  # Chains that agree are improved up to this much in all.
+MOST_WORK = 4e11  # And those that do not, while a round takes no more than this.
 EVALUATIONS = 100
 LEAST_PARTICLES = 32
 MOST_NUMBERS = 1 << 25  # In the whole population.
@@ -74,7 +74,7 @@ def settle(density: Density, chains: int, draws: int, deadline: float, progress:
     effort = Effort(
         int(max(LEAST_PARTICLES, min(affordable / patience, 4 * max(draws, 64)))), patience
     )
-    result = None
+    result, begun = None, density.work
     with tqdm(desc="posterior", unit=" stages", disable=not progress, mininterval=0.5) as bar:
 
         def report(beta: float) -> None:
@@ -94,7 +94,7 @@ def settle(density: Density, chains: int, draws: int, deadline: float, progress:
             if not faulty and shortfall <= 1:
                 break
             room = min(
-                (MOST_WORK if faulty else POLISH_WORK) / work,
+                (MOST_WORK if faulty else POLISH_WORK - density.work + begun) / work,
                 0.8 * (deadline - time.monotonic()) / seconds,
             )
             patience = effort.patience + (room >= 3)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from pyro import poutine
 from pyro.infer import MCMC
+from pyro.infer.autoguide import AutoLaplaceApproximation
 from torch import Tensor
 
 from probgen.algorithms.bayes import container, groups
@@ -46,7 +47,10 @@ def to_arviz(
         if isinstance(fit, MCMC):
             latents, stats = _of_mcmc(fit)
         else:
-            latents, log_q = _of_guide(lambda: fit(*args, **(model_kwargs or {})), draws)
+            guide = fit
+            if isinstance(fit, AutoLaplaceApproximation):  # By itself it is only the mode.
+                guide = fit.laplace_approximation(*args, **(model_kwargs or {}))
+            latents, log_q = _of_guide(lambda: guide(*args, **(model_kwargs or {})), draws)
             stats = {}
         found = groups.collect(Batcher(program), _matched(program, latents))
     attrs: dict[str, Any] = {"inference_method": "mcmc", "log_likelihood_note": found.left_out}
@@ -79,8 +83,8 @@ def predict(
             for site in program.of("latent")
             if site.name in known.data_vars
         }
-        if not given:
-            raise ValueError("No latent site of this model is in idata.posterior. Pass its own.")
+        if not set(program.sites) & set(known.data_vars):
+            raise ValueError("No site of this model is in idata.posterior. Pass its own.")
         labels = container.Labels(program, coords, dims)
         found = groups.simulate(Batcher(program), given, shape)["value"]
     new = {name: values for name, values in found.items() if name not in given}

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from probgen.algorithms.bayes.batching import Batcher
 from probgen.algorithms.bayes.diagnostics import misfit
-from probgen.algorithms.bayes.program import Values
+from probgen.algorithms.bayes.program import Program, Values
 from probgen.algorithms.bayes.sites import Site
 
 MOST_PRIOR_DRAWS = 1000
@@ -49,11 +49,19 @@ def collect(batcher: Batcher, latents: Values) -> Groups:
         prior = simulate(batcher, {}, torch.Size([1, min(shape.numel(), MOST_PRIOR_DRAWS)]))
     pointwise = scored.get("log_likelihood", {})
     totals = {name: v.reshape(*shape, -1).sum(-1) for name, v in pointwise.items()}
-    local = {name: own for name in observed if (own := _own_latent(batcher, name))}
+    local = {
+        name: own
+        for name in observed
+        if (own := _own_latent(program, name, {k: v[0] for k, v in flat.items()}))
+    }
     draws = {
         "posterior": scored["posterior"],
         "posterior_predictive": {name: again["value"][name] for name in drawable},
-        "log_likelihood": {name: v for name, v in pointwise.items() if name not in local},
+        "log_likelihood": {
+            name: _unmasked(program.sites[name], v)
+            for name, v in pointwise.items()
+            if name not in local
+        },
         "prior": {name: prior["value"][name] for name in hidden},
         "prior_predictive": {name: prior["value"][name] for name in drawable},
     }
@@ -87,24 +95,48 @@ def _replicate(site: Site) -> Tensor:
     """Draw as many values as were observed: with no plate, one distribution may serve many."""
     observed = site.value.shape[: site.value.ndim - len(site.base.event_shape)]
     shape = torch.broadcast_shapes(observed, site.base.batch_shape)
-    return (site.base if shape == site.base.batch_shape else site.base.expand(shape)).sample()
+    with site.named():
+        return (site.base if shape == site.base.batch_shape else site.base.expand(shape)).sample()
 
 
 def _can_draw(site: Site) -> bool:
     try:
         _replicate(site)
-    except (NotImplementedError, RuntimeError):
+    except NotImplementedError:
         return False
     return True
 
 
-def _own_latent(batcher: Batcher, name: str) -> str | None:
+def _unmasked(site: Site, pointwise: Tensor) -> Tensor:
+    """Leave out masked observations, which loo would count."""
+    return pointwise if site.counted() is None else pointwise[:, :, (pointwise != 0).any(0).any(0)]
+
+
+def _own_latent(program: Program, name: str, draw: Values) -> str | None:
     """Return a latent that has an entry for each of a site's observations, if there is one."""
-    plates = set(batcher.program.sites[name].plates.values())
-    for site in batcher.program.of("latent"):
-        if plates and plates <= set(site.plates.values()):
+    observed = program.sites[name]
+    plates, n = set(observed.plates.values()), observed.pointwise().numel()
+    for site in (site for site in program.of("latent") if site.mask is None):
+        noise = "noise_of" in site.infer  # A decoder's noise in each cell is too small to matter.
+        entries = site.fn.batch_shape.numel() if noise or site.plates else site.value.numel()
+        shared = plates and plates <= set(site.plates.values())
+        if shared or (entries == n > 1 and _is_local(program, name, site.name, draw)):
             return site.infer.get("noise_of", site.name)
     return None
+
+
+def _is_local(program: Program, name: str, latent: str, draw: Values) -> bool:
+    """Whether some cell of a latent bears on the first observation and on no other."""
+    try:
+        with torch.enable_grad():
+            value = draw[latent].clone().requires_grad_()
+            sites = program.run(lambda site: (draw | {latent: value}).get(site.name))
+            terms = sites[name].pointwise().flatten()
+            parts = (terms[0], terms[1:] @ torch.rand_like(terms[1:]))
+            first, others = (torch.autograd.grad(v, value, retain_graph=True)[0] for v in parts)
+    except RuntimeError:  # There is no gradient.
+        return False
+    return bool(((first != 0) & (others == 0)).any())
 
 
 def _grouped(flat: Values, shape: torch.Size) -> dict[str, Values]:

@@ -176,7 +176,12 @@ def _check_observation(site: Site) -> None:
     except RuntimeError:
         both = None
     # As (n, 1) against (n,) does, which would count every observation n times.
-    if both is None or both > max(mean.numel(), value.numel()):
+    padded = (1,) * len(mean) + value
+    dims = range(-len(mean), -len(site.fn.event_shape))
+    stray = any(
+        mean[d] > padded[d] and d + len(site.fn.event_shape) not in site.plates for d in dims
+    )
+    if both is None or both > max(mean.numel(), value.numel()) or (stray and value.numel() > 1):
         raise ValueError(
             f"The site {site.name!r} has a distribution of shape {tuple(mean)} and observations of "
             f"shape {tuple(value)}. Reshape one of them, so that they line up."

@@ -1,6 +1,8 @@
 """What one sample statement of a user's model means."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -48,6 +50,19 @@ class Site:
         circle = constraints.interval(-math.pi, math.pi)  # Its declared support is the whole line.
         return biject_to(circle if isinstance(self.base, VonMises) else self.fn.support)
 
+    @contextmanager
+    def named(self) -> Iterator[None]:
+        """Say which site it was, if torch refuses its values or its parameters."""
+        try:
+            yield
+        except NotImplementedError:
+            raise
+        except RuntimeError as error:
+            raise ValueError(
+                f"At the site {self.name!r}: {error}. Check that its data are floats, and that its "
+                "parameters are valid at every draw of the prior."
+            ) from error
+
     def counted(self) -> Tensor | None:
         """Mark the cells that no mask hides. None if there is no mask."""
         masks = self.masks
@@ -61,7 +76,8 @@ class Site:
         value, counted = self.value, self.counted()
         if counted is not None and value.is_floating_point():
             value = value.nan_to_num(1.0)  # A NaN would reach the gradient even from behind a mask.
-        cells = self.base.log_prob(value)
+        with self.named():
+            cells = self.base.log_prob(value)
         support = getattr(self.base, "support", constraints.real)
         if self.kind == "observed" and support is not constraints.real:
             cells = torch.where(support.check(value), cells, -math.inf)

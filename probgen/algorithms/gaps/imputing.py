@@ -171,18 +171,14 @@ def _filled(chain: Chain, frame: Any, x: Tensor) -> Any:
     """Return a copy of a user's frame with its gaps filled, and every other cell as it was."""
     import pandas as pd
 
+    from probgen.space.merging import merged
+
     names = chain.space.columns or frame.columns.tolist()
     drawn, result = pd.DataFrame(chain.space.write(x)), frame.copy()
+    types = chain.space.table.columns if chain.space.table else [None] * len(names)
     for i, values in enumerate(select(frame, names, "x")):
         if not (gaps := values.isna().to_numpy()).any():
             continue
         column = drawn.iloc[:, i].set_axis(frame.index)
-        if values.dtype.kind == "f" and column.dtype.kind in "iuf":
-            column = column.astype(values.dtype)
-        if column.dtype == values.dtype or gaps.all():
-            result[values.name] = column.where(gaps, values) if not gaps.all() else column
-        else:
-            result[values.name] = (
-                column.astype(object).where(gaps, values.astype(object)).infer_objects()
-            )
+        result[values.name] = column if gaps.all() else merged(values, column, types[i])
     return result
