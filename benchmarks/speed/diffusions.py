@@ -52,6 +52,26 @@ class ByHand:
             predicted = self.network(abar.sqrt() * x + (1 - abar).sqrt() * noise, t.float())
             pyro.sample("noise", dist.Normal(predicted, 1).to_event(self.event_dim), obs=noise)
 
+    def pick(self, x):
+        """The guide of the same pair as probgen's, in which the step and the noise are sites."""
+        with pyro.plate("rows", len(x)):
+            return self._pick(x)
+
+    def _pick(self, x):
+        u = pyro.sample("u", dist.Uniform(x.new_zeros(()), 1).mask(False))
+        noise = dist.Normal(torch.zeros_like(x), 1).to_event(self.event_dim).mask(False)
+        return (u * T).long().clamp(max=T - 1) + 1, pyro.sample("noise", noise)
+
+    def bound(self, x):
+        pyro.module("network", self.network)
+        with pyro.plate("rows", len(x)):
+            t, noise = self._pick(x)
+            abar, beta = self.abar[t].view(-1, *[1] * self.event_dim), self.beta[t]
+            predicted = self.network(abar.sqrt() * x + (1 - abar).sqrt() * noise, t.float())
+            weight = T * beta / (2 * (1 - beta) * (1 - self.abar[t]))
+            top = self.abar[T] * x.square().flatten(1).sum(1) / 2
+            pyro.factor("bound", -weight * (predicted - noise).square().flatten(1).sum(1) - top)
+
     @torch.no_grad()
     def sample(self, x):
         state = torch.randn_like(x)
@@ -99,6 +119,11 @@ def works(x):
             bare(x, 300, train=True),
         ),
         "stock SVI, step pair": (
+            svi(ddpm.step_model, ddpm.step_guide, 300),
+            svi(hand.bound, hand.pick, 300),
+            bare(x, 300, train=True),
+        ),
+        "the same, against a plain noise loss": (
             svi(ddpm.step_model, ddpm.step_guide, 300),
             by_hand_steps,
             bare(x, 300, train=True),
@@ -169,7 +194,10 @@ def noise_race(name, rows, size, steps):
             "device": rows.device,
             "progress": False,
         }
-        probgen.fit(model := copy.deepcopy(start), train, steps=steps, batch_size=size, **options)
+        # The same network and first weights, read as a velocity, which is probgen's default.
+        model = probgen.DDPM(start.shape, start.schedule, tabular=False)
+        model.network.load_state_dict(start.network.state_dict())
+        probgen.fit(model, train, steps=steps, batch_size=size, **options)
         return scorer(model)
 
     return race(f"DDPM of {name}: to the noise loss of {steps} steps", peer, ours, steps)

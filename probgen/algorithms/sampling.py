@@ -140,7 +140,9 @@ def diffusion(
 
     noisy = 1 + sum(move.scale > 0 for move in moves[:-1])
     last = _decoder_noise(chain.space, ending) if moves[-1].scale else 0
-    return Sampler(run, noisy * math.prod(chain.shape) + last)
+    # Within an outer autocast, the weights are cast once and not in every call.
+    keeping = torch.autocast("cpu", enabled=False)(run) if coarse else run
+    return Sampler(keeping, noisy * math.prod(chain.shape) + last)
 
 
 def _moves(chain: DiffusionChain, name: str, steps: int | None, decodes: bool) -> list[Move]:

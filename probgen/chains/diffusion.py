@@ -17,6 +17,7 @@ import torch
 from pyro.distributions import TorchDistribution, Uniform
 from torch import Tensor
 
+from probgen.chains import deferred
 from probgen.chains.base_mixture import BaseMixture
 from probgen.chains.chain import Batch, Chain, weighted
 from probgen.chains.latents import WithoutKL, normal
@@ -108,6 +109,16 @@ class DiffusionChain(Chain):
             return self._normal(at.signal * evidence, at.noise)
         at = self.at(level + 1)
         return self._normal(at.weight_t * above + at.weight_0 * evidence, at.bridge_scale)
+
+    def _draw_from_prior(self, context: Tensor | None) -> Tensor:
+        top = self.p_top()
+        steps = deferred.Steps(
+            lambda x, t: self._reverse(x, t, context), self._normal, top, context
+        )
+        x = pyro.sample(self.site(self.depth), top)
+        for t in range(self.depth, 1, -1):
+            x = pyro.sample(self.site(t - 1), steps.below(t, x))
+        return x
 
     # The bound in closed form.
 

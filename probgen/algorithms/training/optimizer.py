@@ -42,7 +42,7 @@ class Optimizer:
         self.message = self.weights.new_zeros(len(self.weights) + 2)
         self.gradient = self.message[:-2]
         self.count = self.weights.new_zeros((), dtype=torch.float32)  # Adam's own count.
-        self.updates, self.usual_norm = 0, self.count.new_full((), math.inf)
+        self.updates, self.limit = 0, self.count.new_full((), 1e30)  # The longest gradient.
         self._gradients = self._views(self.gradient)
 
     @contextmanager
@@ -75,13 +75,13 @@ class Optimizer:
             self.message[-2], self.message[-1] = loss, 1
             self.team.add(self.message.mul_(rows))
             loss = self.message.div_(self.message[-1].clone())[-2]
-        norm = self.gradient.dot(self.gradient).sqrt_().float()
-        bad = ~(norm + loss).isfinite()
-        excess = (norm / self.usual_norm).div_(CLIP).nan_to_num_(1, 1).clamp_(min=1)
+        # Zero times a number is NaN unless the number is finite. Each operation here counts.
+        norm = self.gradient.dot(self.gradient).add_(loss, alpha=0).sqrt_().float().add_(1e-20)
+        excess = (norm / self.limit).clamp_(min=1)
+        fault = excess * 0
         self.updates += 1
-        # It starts infinite, which clips nothing, and takes the first good norm as it is.
-        usual = self.usual_norm.lerp(norm.div_(excess), max(0.05, 1 / self.updates))
-        self.usual_norm = torch.where(bad, self.usual_norm, usual.where(usual.isfinite(), norm))
+        following = self.limit.lerp(norm.div_(excess).mul_(CLIP), max(0.05, 1 / self.updates))
+        self.limit = torch.where(fault == 0, following, self.limit)
         adam(
             [self.weights],
             [self.gradient],
@@ -91,7 +91,7 @@ class Optimizer:
             [self.count],
             fused=True,
             grad_scale=excess,
-            found_inf=bad.float(),
+            found_inf=fault.nan_to_num(1),
             amsgrad=False,
             beta1=0.9,
             beta2=0.99,
@@ -102,11 +102,11 @@ class Optimizer:
         )
         if self.updates % AVERAGE_EVERY == 0:
             self.average.lerp_(self.weights, self._share(AVERAGE_EVERY))
-        return loss.masked_fill(bad, math.nan)
+        return loss + fault
 
     def tensors(self) -> dict[str, Tensor]:
         """Return the live tensors that, with `updates`, are the whole state."""
-        names = ("weights", "average", "mean", "square", "count", "usual_norm")
+        names = ("weights", "average", "mean", "square", "count", "limit")
         return {name: getattr(self, name) for name in names}
 
     def _share(self, steps: int) -> float:
