@@ -1,10 +1,8 @@
 """The command line on mixed tables. The floor only imports torch and reads the file."""
 
-import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
@@ -27,15 +25,18 @@ def simulate(n):
     return pd.DataFrame(columns)
 
 
-def python(folder, *line):
-    def work():
-        start, quiet = time.perf_counter(), subprocess.DEVNULL
-        process = subprocess.Popen([sys.executable, *line], cwd=folder, stdout=quiet, stderr=quiet)
-        _, status, usage = os.wait4(process.pid, 0)
-        assert status == 0, line
-        return Cost(time.perf_counter() - start, usage.ru_maxrss / 1e3)
+# A child starts from its parent's peak memory, so a small process stands in between.
+MEASURE = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+subprocess.run([sys.executable, *sys.argv[1:]], check=True, capture_output=True)
+print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1e3)
+"""
 
-    return work
+
+def python(folder, *line):
+    command = [sys.executable, "-c", MEASURE, *line]
+    return lambda: Cost(*map(float, subprocess.check_output(command, cwd=folder).split()))
 
 
 def contests(args):

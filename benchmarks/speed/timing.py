@@ -69,7 +69,7 @@ def run(contest):
         f"{peer:.3g}" if peer else "",
         f"{peer / ours:.3g}" if peer else "",
         f"{ours / floor:.2f}" if floor else "",
-        f"{max(cost.megabytes or 0 for _, cost, _ in runs):.0f}",
+        f"{max(0, *(cost.megabytes or 0 for _, cost, _ in runs)):.0f}",
     ]
     print(f"| {' | '.join(cells)} |", flush=True)
 
