@@ -212,6 +212,12 @@ def test_repeated_notes_names_and_numbers_are_left_out_too():
     assert Table.infer(frame).names == ["x"]
 
 
+def test_a_model_built_from_a_shape_keeps_every_column():
+    model = probgen.VAE((2,))
+    fit(model, FRAME[["id", "colour"]], steps=1)
+    assert list(model.sample(2)) == ["id", "colour"]
+
+
 def test_what_the_model_cannot_draw_is_named():
     model = small("VAE", FRAME)
     with pytest.raises(ValueError, match="'colour' holds 'mauve'"):

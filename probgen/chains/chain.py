@@ -188,7 +188,7 @@ class Chain(nn.Module, ABC):
         """The shape of one row."""
         return self.space.shape
 
-    def internal(self, x: Tensor, u: Tensor | None = None) -> Any:
+    def internal(self, x: Tensor, u: Tensor | float | None = None) -> Any:
         """Map rows from the data's units to internal coordinates, on the model's device.
 
         They become a `Region` if they and the chain call for one, and are otherwise points: a share

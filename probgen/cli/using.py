@@ -17,7 +17,7 @@ METHODS = {
     "flow": "Log-likelihood (density of the flow)",
     "importance": "Log-likelihood (importance sampling)",
 }
-COUNT = click.IntRange(min=1)
+COUNT = click.IntRange(1, 1 << 31)
 
 
 @click.command()
@@ -44,6 +44,7 @@ def sample(
     **reading: Any,
 ) -> None:
     """Draw rows from MODEL."""
+    import numpy as np
     import pandas as pd
 
     shared.check_output(out, model_file, given_in)
@@ -52,7 +53,7 @@ def sample(
     count = count or (1000 if given_in is None else len(context))
     _check_fits(model, out, (count, *model.shape))
     if context is not None:
-        context = context.iloc[[i % len(context) for i in range(count)]].reset_index(drop=True)
+        context = context.iloc[np.arange(count) % len(context)].reset_index(drop=True)
 
     def draw(own: slice, seed: int | None) -> Any:
         return _on_cpu(model.sample(own.stop - own.start, _part(context, own), seed=seed))

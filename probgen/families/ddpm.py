@@ -227,7 +227,7 @@ class DDPM(DiffusionChain, Family):
         """Return KL(q(x_{t-1} | x_t, x_0) || p(x_{t-1} | x_t)) per row, for t >= 2.
 
         x_0 is in the data's units, and x_t = sqrt(abar_t) x_0 + sqrt(1 - abar_t) noise is formed
-        in internal coordinates.
+        in internal coordinates. A table's intervals are taken at their middles.
         """
         return self.step_cost(*self._step(x_0, t, noise, context, least=2))
 
@@ -278,7 +278,7 @@ class DDPM(DiffusionChain, Family):
         if len(eps) != len(x):
             raise ValueError(f"noise has {len(eps)} rows and x_0 has {len(x)}. Give each its own.")
         t, c = self._conditions(t, context, len(x), least)
-        return self.internal(x), t, eps, c
+        return self.internal(x, 0.5), t, eps, c
 
 
 def _reverse(prediction: str, variance: str, decoder_variance: float | None) -> Reverse:

@@ -86,6 +86,7 @@ def chain(
             if images:
                 _show(cell, tiled(_bytes(model, rows), fill=128))
             else:
+                rows = model.space.units.warped(model.space.coded(rows))  # Where noise is normal.
                 cell.scatter(
                     *rows.cpu().flatten(1)[:, [picked[0], picked[:2][-1]]].T, s=3, alpha=0.5
                 )

@@ -69,8 +69,13 @@ class RowSpace(nn.Module):
 
     def infer_table(self, data: Any, fixed_scale: float | None) -> None:
         """Take the types of a DataFrame's columns, unless the likelihood gives all cells one."""
-        if self.likelihood.units is None and column_names(data) is not None:
-            self.set_table(Table.infer(data, plain=fixed_scale is not None))
+        if self.likelihood.units is not None or column_names(data) is None:
+            return
+        table = Table.infer(data, plain=fixed_scale is not None)
+        if table.left_out and data.shape[1:] == self.shape:  # The shape says that they are wanted.
+            numeric = {str(name) for name in data.select_dtypes("number")} & set(table.left_out)
+            table = Table.infer(data, dict.fromkeys(numeric, "real"), plain=fixed_scale is not None)
+        self.set_table(table)
 
     # The user's side.
 

@@ -13,6 +13,7 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from probgen.algorithms.bayes.sites import Site
+from probgen.chains.chain import Chain
 from probgen.seeding import seeded
 
 Values = dict[str, Tensor]
@@ -33,7 +34,7 @@ class Program:
     def __init__(
         self, model: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any] | None
     ) -> None:
-        if not callable(model) or hasattr(model, "prior"):
+        if not callable(model) or isinstance(model, Chain):
             raise ValueError(
                 "The first argument must be a Pyro model: a function that calls pyro.sample, and "
                 f"perhaps a trained model's prior(name). Got {type(model).__name__}."
