@@ -67,7 +67,7 @@ def main():
     model.network.register_forward_hook(lambda _, inputs, __: calls.append(len(inputs[0])))
     bound = model.log_likelihood(x, seed=0)
     print(f"Bound: {bits(bound)}, from {sum(calls) // len(x)} calls an image", flush=True)
-    print(f"With bfloat16 as `sample` uses it, it moves by {coarse_change(model, x[:2]):.4f}")
+    print(f"With bfloat16 as `sample` uses it, it moves by {coarse_change(model, x[::2]):.4f}")
     model.refit_variances(x[0::2], seed=0)
     refitted = model.log_likelihood(x[1::2], seed=0)
     print(f"Four images: {bits(bound, slice(1, None, 2))}")

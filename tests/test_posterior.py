@@ -59,7 +59,8 @@ def test_a_multimodal_posterior_and_its_evidence():
 
 
 def test_a_hierarchy_with_a_shared_scale_and_indexed_readings(monkeypatch):
-    monkeypatch.setattr(effort, "POLISH_WORK", 0)  # Stop as soon as the chains agree.
+    for budget in ("POLISH_WORK", "ROUGH_WORK"):  # Stop as soon as the chains agree.
+        monkeypatch.setattr(effort, budget, 0)
     curves = LinearGaussian(torch.linspace(0, 3, 48)[:, None].mul(torch.arange(3)).cos(), 0, 0.1)
     prior, days = curves.vae(), 30
     day, slot = torch.arange(days).repeat_interleave(4), torch.randint(48, (4 * days,))

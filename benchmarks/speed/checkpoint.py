@@ -3,7 +3,7 @@
 import probgen
 from benchmarks.speed.timing import Contest
 
-NAME, IMAGES, STEPS = "google/ddpm-cifar10-32", 8, 20
+NAME, IMAGES, STEPS = "google/ddpm-cifar10-32", 8, 50
 
 
 def contests(args):

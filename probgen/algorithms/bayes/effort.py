@@ -13,8 +13,9 @@ from probgen.algorithms.smc.tempering import Effort, Runs, temper
 
 # In `cost`'s unit of work, of which two CPU cores do about 7e8 in a second.
 FIRST_WORK = 2e10  # The first round is sized for this much, or EVALUATIONS of each particle.
-POLISH_WORK = 3e10  # Chains that agree are improved up to this much in all.
-MOST_WORK = 4e11  # And those that do not, while a round takes no more than this.
+POLISH_WORK = 3e10  # Chains that agree are improved up to this much in all,
+ROUGH_WORK = 1.5e11  # or up to this while they fall short of the aims below by half or more.
+MOST_WORK = 4e11  # Those that do not agree are improved while a round takes no more than this.
 EVALUATIONS = 100
 LEAST_PARTICLES = 32
 MOST_NUMBERS = 1 << 25  # In the whole population.
@@ -93,8 +94,9 @@ def settle(density: Density, chains: int, draws: int, deadline: float, progress:
             faulty, shortfall = bool(result.faults()), result.shortfall()
             if not faulty and shortfall <= 1:
                 break
+            polish = (ROUGH_WORK if shortfall > 2 else POLISH_WORK) - (density.work - begun)
             room = min(
-                (MOST_WORK if faulty else POLISH_WORK - density.work + begun) / work,
+                (MOST_WORK if faulty else polish) / work,
                 0.8 * (deadline - time.monotonic()) / seconds,
             )
             patience = effort.patience + (room >= 3)
@@ -104,7 +106,7 @@ def settle(density: Density, chains: int, draws: int, deadline: float, progress:
                 room * effort.patience / patience,
                 MOST_NUMBERS / (chains * effort.particles * density.dim),
             )
-            if growth < 1.5 or (not faulty and room < max(2, shortfall / 3)):  # Too little to gain.
+            if growth < 1.5 or (not faulty and room < max(2, shortfall / 2)):  # Too little to gain.
                 break
             effort = Effort(int(growth * effort.particles), patience)
     assert result is not None

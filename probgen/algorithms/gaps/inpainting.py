@@ -22,9 +22,9 @@ LARGE = 512
 
 def inpaint(chain: DiffusionChain, x: Tensor, context: Tensor | None, draws: int) -> Tensor:
     """Return (N, draws, *shape) in the data's units."""
-    levels, repeats = LARGE_PLAN if math.prod(chain.shape) >= LARGE else SMALL_PLAN
-    path = solvers.even_steps(chain.depth, min(levels, chain.depth))
-    moves = solvers.ancestral(chain.schedule, chain.table.reverse, path)
+    large = math.prod(chain.shape) >= LARGE
+    levels, repeats = LARGE_PLAN if large else SMALL_PLAN
+    moves = _moves(chain, levels, large)
     repeats = repeats * levels // len(moves)
     row = torch.arange(len(x), device=x.device).repeat_interleave(draws)
     found = [
@@ -32,6 +32,23 @@ def inpaint(chain: DiffusionChain, x: Tensor, context: Tensor | None, draws: int
         for some in pieces(len(row), chunk_rows(chain))
     ]
     return torch.cat(found).unflatten(0, (len(x), draws))
+
+
+def _moves(chain: DiffusionChain, levels: int, large: bool) -> list[solvers.Move]:
+    """Return reverse moves whose strides shorten towards the data."""
+    T, reverse = chain.depth, chain.table.reverse
+    steps = (
+        range(1, T + 1)
+        if levels >= T
+        else (1 + (T - 1) * (i / (levels - 1)) ** 2 for i in range(levels))
+    )
+    path = [*sorted({round(t) for t in steps}, reverse=True), 0]
+    moves = solvers.ancestral(chain.schedule, reverse, path)
+    if not large or levels >= T or reverse.variance != "beta":
+        return moves
+    # A large row varies little in most directions, where beta across a stride leaves noise behind.
+    quiet = solvers.ancestral(chain.schedule, reverse._replace(variance="posterior"), path)
+    return [*quiet[:-1], moves[-1]]
 
 
 def _walk(
