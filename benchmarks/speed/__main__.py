@@ -1,19 +1,21 @@
 """Time every path against a peer and against the bare network: python -m benchmarks.speed"""
 
 import argparse
+import pkgutil
 
 import torch
 
-from benchmarks.speed import checkpoint, commands, diffusions, posteriors, tables, timing, vaes
+from benchmarks.speed import timing
 
+# Each is imported when it runs, so that a group needs only its own peers.
 GROUPS = {
-    "vae": vaes.contests,
-    "diffusion": diffusions.contests,
-    "races": lambda args: [*vaes.races(args), *diffusions.races(args)],
-    "posterior": posteriors.contests,
-    "tables": tables.contests,
-    "commands": commands.contests,
-    "checkpoint": checkpoint.contests,
+    "vae": ["vaes.contests"],
+    "diffusion": ["diffusions.contests"],
+    "races": ["vaes.races", "diffusions.races"],
+    "posterior": ["posteriors.contests"],
+    "tables": ["tables.contests"],
+    "commands": ["commands.contests"],
+    "checkpoint": ["checkpoint.contests"],
 }
 
 
@@ -26,9 +28,9 @@ def main():
     args = parser.parse_args()
     print(f"torch {torch.__version__}, {args.device}, {torch.get_num_threads()} threads\n")
     print("| Work | Seconds | Peer's | Speed-up | Over the floor | Peak MB |\n" + "|---" * 6 + "|")
-    for group in args.groups or GROUPS:
+    for source in (source for group in args.groups or GROUPS for source in GROUPS[group]):
         torch.manual_seed(0)
-        for contest in GROUPS[group](args):
+        for contest in pkgutil.resolve_name(f"benchmarks.speed.{source}")(args):
             if args.only in contest.name:
                 timing.run(contest)
 
