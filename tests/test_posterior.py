@@ -190,7 +190,7 @@ def test_batched_replicates_have_their_law(law):
 
     drawn = run(model).prior_predictive["y"].values[0]
     plain = law(dist.Beta(2.0, 2.0).sample((20_000, 1))).expand((20_000, 2)).sample()
-    assert stats.ks_2samp(drawn.sum(1), plain.sum(1)).pvalue > 1e-5
+    assert stats.ks_2samp(drawn.sum(1), plain.sum(1), method="asymp").pvalue > 1e-5
 
 
 def test_supports_that_depend_on_latents():

@@ -26,7 +26,7 @@ def assert_same_law(a, b):
     a, b = a.flatten(1).float(), b.flatten(1).float()
     direction = torch.randn(a.shape[1], 1)
     a, b = (torch.cat([v, v @ direction], 1) for v in (a, b))
-    assert stats.ks_2samp(a, b).pvalue.min() > 1e-5
+    assert stats.ks_2samp(a, b, method="asymp").pvalue.min() > 1e-5
 
 
 @pytest.mark.parametrize("mean", [False, True])

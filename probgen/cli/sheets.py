@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -65,6 +65,7 @@ def read_text(text: str, hints: Hints, notes: list[str]) -> pd.DataFrame:
         if key(name) in hints.verbatim or _is_other(name, hints)
     }
     gaps = sorted(cells.GAPS - hints.labels)
+    missing: Any = {i: [""] if i in textual else gaps for i in range(max(map(len, grid)))}
     try:
         frame = pd.read_csv(
             stream,
@@ -73,7 +74,7 @@ def read_text(text: str, hints: Hints, notes: list[str]) -> pd.DataFrame:
             skipinitialspace=True,
             decimal=decimal,
             keep_default_na=False,
-            na_values={i: [""] if i in textual else gaps for i in range(max(map(len, grid)))},
+            na_values=missing,
             dtype=dict.fromkeys(textual, str),
             low_memory=False,
             float_precision="round_trip",

@@ -150,13 +150,18 @@ class ContinuousBernoulli(Likelihood):
         return torch.where(near, loc * (x - 0.5) - loc**2 / 24 + loc**4 / 2880, exact)
 
     def sample(self, loc: Tensor, log_scale: Tensor) -> Tensor:
-        return self.smooth(loc, log_scale, torch.randn_like(loc))
+        return self._at(loc, torch.rand_like(loc))
 
     def smooth(self, loc: Tensor, log_scale: Tensor, noise: Tensor) -> Tensor:
-        rate = loc.double().abs().clamp(min=1e-8)
         chance = torch.special.ndtr(torch.where(loc > 0, -noise, noise).double())
+        return self._at(loc.double(), chance).to(loc.dtype)
+
+    @staticmethod
+    def _at(loc: Tensor, chance: Tensor) -> Tensor:
+        """Return the value that has this much of the mass between it and the mode."""
+        rate = loc.abs().clamp(min=1e-12)
         from_mode = (-(chance * (-rate).expm1()).log1p() / rate).clamp(max=1)
-        return torch.where(loc > 0, 1 - from_mode, from_mode).to(loc.dtype)
+        return torch.where(loc > 0, 1 - from_mode, from_mode)
 
     def mean(self, loc: Tensor, log_scale: Tensor) -> Tensor:
         near, rate = self._rate(loc)

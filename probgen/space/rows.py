@@ -69,6 +69,7 @@ class RowSpace(nn.Module):
 
     def infer_table(self, data: Any, fixed_scale: float | None) -> None:
         """Take the types of a DataFrame's columns, unless the likelihood gives all cells one."""
+        self.table = self.codes = self.columns = None  # A call that was refused may have left some.
         if self.likelihood.units is not None or column_names(data) is None:
             return
         table = Table.infer(data, plain=fixed_scale is not None)

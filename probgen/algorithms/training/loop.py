@@ -105,10 +105,8 @@ def fit(
         samples = IWAE_SAMPLES if objective == "iwae" else 1 + start.wants_start(model)
     samples = whole("samples", samples)
     team = join() if distributed else Team()
-    batch_size, progress = (
-        choose_batch_size(model, data, batch_size, team.size),
-        progress and team.leads,
-    )
+    batch_size = choose_batch_size(model, data, batch_size, team.size)
+    progress = progress and team.leads
     trained = [p for p in model.parameters() if p.requires_grad]
     lr = default_rate(trained) if lr is None else positive("lr", lr)
     seed = None if seed is None else check_seed(seed)
