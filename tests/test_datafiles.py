@@ -59,7 +59,8 @@ def test_gaps_codes_and_genotypes_keep_their_meaning(read):
     assert frame.type.tolist() == ["AA", "Aa", "aa", "Aa"]
     assert frame.land.fillna("").tolist() == ["NA", "DE", "", "DE"]
     assert read("x,sex\n1,NA\n2,M\n").sex.isna().tolist() == [True, False]
-    assert read("x,sex\n1,NA\n2,M\n", labels=frozenset(["NA"])).sex.tolist() == ["NA", "M"]
+    known = read("x,sex\nNA,NA\n2,M\n", labels=frozenset(["NA"]), verbatim=frozenset(["sex"]))
+    assert (known.x.isna().tolist(), known.sex.tolist()) == ([True, False], ["NA", "M"])
     assert read("v\n1.1\n1.10\n", verbatim=frozenset("v")).v.tolist() == ["1.1", "1.10"]
 
 

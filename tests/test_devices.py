@@ -114,6 +114,16 @@ def use_a_mixed_table(family, device):
     Trace_ELBO().loss(model.model, model.guide, frame.dropna())
 
 
+def use_a_posterior(device):
+    prior, y = linear_vae().to(device), torch.tensor([3.0]).to(device)
+
+    def model():
+        pyro.sample("y", pyro.distributions.Normal(prior.prior("x"), 1).to_event(1), obs=y)
+
+    found = probgen.posterior(model, draws=100, progress=False, seed=0).posterior["x"]
+    assert_mean(found.values.reshape(40, -1).mean(1), 2)
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_no_tensor_is_made_on_the_wrong_device(family):
     result = subprocess.run(
@@ -136,12 +146,7 @@ def test_cuda_runs_mixed_tables(family):
 
 @needs_cuda
 def test_cuda_runs_a_posterior():
-    prior, y = linear_vae().to("cuda"), torch.tensor([3.0], device="cuda")
-
-    def model():
-        pyro.sample("y", pyro.distributions.Normal(prior.prior("x"), 1).to_event(1), obs=y)
-
-    assert_mean(probgen.posterior(model, seed=0).posterior["x"].values.reshape(40, -1).mean(1), 2)
+    use_a_posterior("cuda")
 
 
 @needs_cuda
@@ -173,3 +178,5 @@ if __name__ == "__main__":
             with tempfile.TemporaryDirectory() as folder:
                 use_every_feature(sys.argv[1], kind, "other", folder)
         use_a_mixed_table(sys.argv[1], "other")
+        if sys.argv[1] == "VAE":
+            use_a_posterior("other")

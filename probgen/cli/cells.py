@@ -74,6 +74,7 @@ def tidied(
     if pd.api.types.infer_dtype(values) in ("boolean", "datetime", "datetime64", "date"):
         return values
     codes, distinct = values.factorize()
+    known = known if verbatim else frozenset()
     text = pd.Series(
         [unescaped(" ".join(normalize("NFC", str(v)).split())) for v in distinct], dtype=object
     )

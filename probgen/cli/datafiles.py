@@ -77,7 +77,7 @@ def _read_file(path: Path, suffix: str, hints: Hints, notes: list[str]) -> Rows:
         with pd.ExcelFile(path, engine="openpyxl") as book:
             options: dict[str, Any] = {"header": None, "dtype": object, "keep_default_na": False}
             shown = [sheet.title for sheet in book.book if sheet.sheet_state == "visible"]
-            found = {name: book.parse(name, **options) for name in shown}
+            found: Any = pd.read_excel(book, shown, **options)
         name = max(found, key=lambda name: found[name].size)
         if len(found) > 1:
             notes.append(f"Read only the largest sheet, {name!r}.")

@@ -26,7 +26,9 @@ class Hints(NamedTuple):
     header: bool | None = None
     decimal: str | None = None
     names: Sequence[str] = ()  # The model's columns.
-    labels: frozenset[str] = frozenset()  # The model's labels, which are never taken for gaps.
+    labels: frozenset[str] = (
+        frozenset()
+    )  # The model's labels, which in its columns of labels are no gaps.
     verbatim: frozenset[str] = frozenset()  # Keys of the columns whose labels count as written.
     whole: bool = False  # Whether to keep all that is not the model's, as it is written.
 
@@ -64,7 +66,7 @@ def read_text(text: str, hints: Hints, notes: list[str]) -> pd.DataFrame:
         for i, name in enumerate(layout.names or ())
         if key(name) in hints.verbatim or _is_other(name, hints)
     }
-    gaps = sorted(cells.GAPS - hints.labels)
+    gaps = sorted(cells.GAPS)
     missing: Any = {i: [""] if i in textual else gaps for i in range(max(map(len, grid)))}
     try:
         frame = pd.read_csv(
@@ -77,7 +79,6 @@ def read_text(text: str, hints: Hints, notes: list[str]) -> pd.DataFrame:
             na_values=missing,
             dtype=dict.fromkeys(textual, str),
             low_memory=False,
-            float_precision="round_trip",
         )
     except pd.errors.ParserError as error:
         found = re.search(r"Expected (\d+) fields in line (\d+), saw (\d+)", str(error))
