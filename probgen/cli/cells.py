@@ -83,7 +83,9 @@ def tidied(
     text = text.mask(text.isin(GAPS - known))
     dash = text.str.lower().isin(_DASHES) & ~text.isin(known)
     typed = pd.Series([not isinstance(v, str) for v in distinct])  # A spreadsheet's own numbers.
-    numbers = _numbers(text, decimal).mask(typed, _numbers(text, "."))
+    numbers = _numbers(text, decimal)
+    if decimal != ".":
+        numbers = numbers.mask(typed, _numbers(text, "."))
     # Labels may be numbers, unless that would confuse some, as it would 1.1 and 1.10.
     labels = verbatim and (text.isin(known).any() or numbers.nunique() < text.nunique())
     if numbers.count() > 0.6 * text[~dash].count() and not labels:

@@ -9,6 +9,7 @@ import click
 if TYPE_CHECKING:
     from probgen.cli.datafiles import Contents
     from probgen.families.base import Family
+    from probgen.space.columns import Column
 
 T = TypeVar("T")
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -68,6 +69,25 @@ def check_output(out: Path, *inputs: Path | None) -> None:
             raise ValueError(f"{out} would be among the images in {path}. Choose another --out.")
 
 
+def typed_columns(model: "Family") -> list["Column"]:
+    """Return the columns that have types, the given ones too."""
+    return [
+        c for table in (model.space.table, model.contexts.table) if table for c in table.columns
+    ]
+
+
+def hints_of(model: "Family") -> dict[str, Any]:
+    """Return what a model says about the files that are meant for it."""
+    from probgen.space.parsing import key
+
+    worded = [c for c in typed_columns(model) if str in map(type, c.labels)]
+    return {
+        "names": [str(n) for part in (model.space, model.contexts) for n in part.columns or ()],
+        "labels": frozenset(str(label) for c in worded for label in c.labels),
+        "verbatim": frozenset(key(c.name) for c in worded),
+    }
+
+
 def read(
     path: Path,
     header: bool | None,
@@ -78,16 +98,9 @@ def read(
     """Read a data file, with the help of the model that it is for, and say what was found."""
     from probgen.algorithms.team import join
     from probgen.cli import datafiles
-    from probgen.space.parsing import key
 
     if model is not None:
-        tables = [table for table in (model.space.table, model.contexts.table) if table]
-        columns = [c for table in tables for c in table.columns if str in map(type, c.labels)]
-        hints["names"] = [
-            str(n) for part in (model.space, model.contexts) for n in part.columns or ()
-        ]
-        hints["labels"] = frozenset(str(label) for c in columns for label in c.labels)
-        hints["verbatim"] = frozenset(key(c.name) for c in columns)
+        hints |= hints_of(model)
     contents = datafiles.read(path, datafiles.Hints(header, decimal, **hints))
     if join().leads:
         click.echo(

@@ -61,10 +61,11 @@ def read_text(text: str, hints: Hints, notes: list[str]) -> pd.DataFrame:
         for i, cell in enumerate(row)
         if re.fullmatch(r"0\d+|[A-Z]{2}", cell) and cell != "NA"
     }
+    others = _others(layout.names or (), hints)
     textual |= {
         i
         for i, name in enumerate(layout.names or ())
-        if key(name) in hints.verbatim or _is_other(name, hints)
+        if key(name) in hints.verbatim or name in others
     }
     gaps = sorted(cells.GAPS)
     missing: Any = {i: [""] if i in textual else gaps for i in range(max(map(len, grid)))}
@@ -100,8 +101,10 @@ def read_sheet(sheet: pd.DataFrame, hints: Hints, notes: list[str]) -> pd.DataFr
     return _finished(frame, layout, hints.decimal or cells.decimal_mark(typed, "\t"), hints, notes)
 
 
-def _is_other(name: str, hints: Hints) -> bool:
-    return hints.whole and bool(hints.names) and key(name) not in map(key, hints.names)
+def _others(names: Sequence[str], hints: Hints) -> set[str]:
+    """Return the names of the columns that are to be kept as they are written."""
+    own = set(map(key, hints.names))
+    return {name for name in names if key(name) not in own} if hints.whole and own else set()
 
 
 def _preview(text: str) -> tuple[str, Grid]:
@@ -206,17 +209,17 @@ def _finished(
     frame = frame.set_axis(names, axis=1)
     column_names(frame)  # Which refuses one that is used twice.
     cells.check_no_totals(frame.dropna(how="all"))
-    own = [name for name in names if not _is_other(name, hints)]
+    others = _others(names, hints)
     tidied = [
         cells.tidied(
             values.infer_objects(), decimal, hints.labels, key(name) in hints.verbatim, notes
         )
-        if name in own
+        if name not in others
         else pd.Series([*map(cells.unescaped, values)], values.index, object, values.name)
         for name, values in frame.items()
     ]
     frame = pd.concat(tidied, axis=1)
     frame = frame.dropna(how="all") if frame.shape[1] > 1 else frame
     # Gaps and empty rows make floats of whole numbers.
-    whole = (name for name in own if cells.is_whole(frame[name].dropna()))
+    whole = (name for name in names if name not in others and cells.is_whole(frame[name].dropna()))
     return frame.astype({name: "Int64" if frame[name].hasnans else "int64" for name in whole})

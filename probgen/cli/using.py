@@ -117,9 +117,7 @@ def score(
             f"{estimate.doubtful} rows have a Pareto k above 0.7, and may be scored too low."
         )
     if out is not None:
-        table = pd.DataFrame(
-            {"log_likelihood": estimate.value.cpu(), "stderr": estimate.stderr.cpu()}, places
-        )
+        table = pd.DataFrame({"log_likelihood": estimate.value, "stderr": estimate.stderr}, places)
         # An empty row gets an empty score, so that the rest line up.
         datafiles.write(out, table if places is None else table.reindex(range(places[-1] + 1)))
 
@@ -221,9 +219,7 @@ def _given(model: "Family", given: tuple[str, ...], path: Path | None, reading: 
 def _check_fits(model: "Family", out: Path, shape: tuple[int, ...], *, text: bool = False) -> None:
     from probgen.cli import datafiles
 
-    columns = [
-        c for table in (model.space.table, model.contexts.table) if table for c in table.columns
-    ]
+    columns = shared.typed_columns(model)
     text = text or any(c.unit or any(isinstance(v, str) for v in c.labels) for c in columns)
     datafiles.check_output(out, shape, numbers=not text)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from probgen.algorithms import sampling, variances
 from probgen.algorithms.bayes import learned_prior
-from probgen.algorithms.gaps import filling, scoring
+from probgen.algorithms.gaps import scoring
 from probgen.algorithms.likelihood.estimate import Estimate
 from probgen.algorithms.tabular import start
 from probgen.chains.diffusion import DiffusionChain
@@ -133,7 +133,7 @@ class DDPM(DiffusionChain, Family):
         """
         # Over the labels of a very wide table, the flow's density cannot be integrated well.
         labelled = self.space.codes is not None and bool(self.space.codes.labelled.any())
-        flows = self.flows and (filling.fillable(self) or not labelled)
+        flows = self.flows and (start.is_table(self.space) or not labelled)
         method = method or ("flow" if flows else "bound")
         if one_of("method", method, ("flow", "bound")) == "bound":
             return scoring.elbo(self, x, context, samples, seed)
@@ -291,8 +291,7 @@ def _reverse(prediction: str, variance: str, decoder_variance: float | None) -> 
 
 
 def _tabular(space: RowSpace, given: bool | None, built_in: bool) -> bool:
-    real_columns = len(space.shape) == 1 and not space.likelihood.levels
-    possible = real_columns and space.shape[0] <= start.MOST_COLUMNS
+    possible = start.is_table(space)
     if given and not possible:
         raise ValueError(
             f"tabular=True is for rows of up to {start.MOST_COLUMNS} real numbers. Leave it out."

@@ -1,7 +1,14 @@
 """Importance weights, given as logs along the last dim and not normalised."""
 
+import math
+
 import torch
 from torch import Tensor
+
+
+def log_mean(log_weights: Tensor) -> Tensor:
+    """Return the log of the mean weight."""
+    return log_weights.logsumexp(-1) - math.log(log_weights.shape[-1])
 
 
 def effective_size(log_weights: Tensor) -> Tensor:

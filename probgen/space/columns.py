@@ -3,7 +3,7 @@
 A label's number is its place in the list, and a date's is its count of units since 1970.
 """
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -50,9 +50,6 @@ class Column:
     zone: str | None = None
     origin: float = 0.0
     month_end: bool = False
-
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
 
     def __str__(self) -> str:
         if len(self.labels) == 1:

@@ -1,7 +1,7 @@
 """A DataFrame's columns, matched by name and turned into numbers and back."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -32,7 +32,7 @@ class Table:
         return cls([Column(**column) for column in contents["columns"]], contents["left_out"])
 
     def to_json(self) -> dict[str, Any]:
-        return {"columns": [c.to_json() for c in self.columns], "left_out": self.left_out}
+        return asdict(self)
 
     @property
     def names(self) -> list[str | int]:

@@ -86,7 +86,7 @@ class Density(Target):
 
         Returns whether it agreed at once.
         """
-        u, way = u[:: max(1, len(u) // CHECKED)][:CHECKED], self.batcher.way
+        u, way = _few(u), self.batcher.way
 
         def plain() -> Tensor:
             found = [self._terms(self._split(row), None) for row in u]
@@ -111,7 +111,7 @@ class Density(Target):
 
     def validate(self, u: Tensor) -> None:
         """Have Pyro check the distributions' parameters at a few rows."""
-        for row in u[:: max(1, len(u) // CHECKED)][:CHECKED]:
+        for row in _few(u):
             self._run(self._split(row), None, validate=True)
 
     def explain(self, u: Tensor) -> str:
@@ -173,6 +173,10 @@ class Density(Target):
         if self.batcher.way == "looped":
             self.width += rest.python
             self.batcher.chunk = min(self.batcher.chunk, 256)
+
+
+def _few(u: Tensor) -> Tensor:
+    return u[:: max(1, len(u) // CHECKED)][:CHECKED]
 
 
 def _free_density(site: Site, free: Tensor) -> Tensor:

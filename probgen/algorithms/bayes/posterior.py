@@ -12,6 +12,7 @@ from probgen.algorithms.bayes.diagnostics import strain
 from probgen.algorithms.bayes.effort import Result, settle
 from probgen.algorithms.bayes.program import Program, seeded_program
 from probgen.checks import positive, whole
+from probgen.maths.weights import log_mean
 
 # Data are called surprising below this chance, and a misfit if no replicate is as bad.
 SURPRISE = 1e-4
@@ -64,7 +65,7 @@ def posterior(
         "converged": int(not faults),
         "r_hat": result.agreement.r_hat,
         "ess": min(result.agreement.ess, chains * draws),
-        "log_evidence": float(result.runs.log_evidence.logsumexp(0)) - math.log(chains),
+        "log_evidence": float(log_mean(result.runs.log_evidence)),
         "log_evidence_stderr": result.evidence_error,
         "prior_conflict": "; ".join(conflicts),
         "log_likelihood_note": found.left_out,

@@ -4,8 +4,6 @@ A Gaussian mixture is fitted to the incomplete rows by stochastic EM, and each g
 given the rest of its row. That is right if cells are missing at random.
 """
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -80,14 +78,8 @@ class Filler:
         return found
 
 
-def fillable(chain: Chain) -> bool:
-    """Whether a mixture can stand in for the rows."""
-    real_columns = len(chain.shape) == 1 and not chain.space.likelihood.levels
-    return real_columns and math.prod(chain.shape) <= start.MOST_COLUMNS
-
-
 def check_fillable(chain: Chain, verb: str) -> None:
-    if not fillable(chain):
+    if not start.is_table(chain.space):
         raise ValueError(
             f"Some cells are NaN. A DDPM can {verb} rows with gaps only if they are tables of up "
             f"to {start.MOST_COLUMNS} columns. Use a VAE, which takes any, or drop those rows."

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from probgen.algorithms.chunks import chunk_rows, pieces, take
-from probgen.algorithms.gaps.filling import fillable
 from probgen.algorithms.gaps.inpainting import inpaint
-from probgen.algorithms.gaps.proposals import StandIn
+from probgen.algorithms.gaps.proposals import StandIn, flattened
 from probgen.algorithms.likelihood.flow import Flow
 from probgen.algorithms.likelihood.proposals import Proposal
 from probgen.algorithms.sampling import MOST_CELLS
+from probgen.algorithms.tabular.start import is_table
 from probgen.chains.chain import Chain
 from probgen.chains.diffusion import DiffusionChain
 from probgen.chains.learned import LearnedChain
@@ -65,7 +65,7 @@ def _draw(chain: Chain, x: Tensor, context: Tensor | None, draws: int) -> Tensor
     encoded = chain.contexts.encode(context, chain.like)
     if isinstance(chain, LearnedChain):
         method, block = _Latents(chain), chunk_rows(chain) // 32
-    elif isinstance(chain, DiffusionChain) and fillable(chain):
+    elif isinstance(chain, DiffusionChain) and is_table(chain.space):
         method, block = _Points(chain, x, context), 8 * chunk_rows(chain) // max(draws, 16)  # type: ignore[assignment]
     else:
         assert isinstance(chain, DiffusionChain)
@@ -146,8 +146,7 @@ class _Points:
 
     def _weighed(self, x: Tensor, context: Tensor | None, n: int) -> tuple[Tensor, Tensor]:
         points, offset, _ = self.stand_in(x, context, n)
-        flat = points.flatten(0, 1).to(self.chain.like)
-        given = None if context is None else context.repeat_interleave(n, 0)
+        flat, given = flattened(self.chain, points, context)
         parts = pieces(len(flat), chunk_rows(self.chain) // 2)
         found = torch.cat([self._log_density(flat[some], take(given, some)) for some in parts])
         return points, found.view(offset.shape) + offset

@@ -1,6 +1,5 @@
 """Points within the boxes of a diffusion's rows, for importance sampling."""
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -10,11 +9,12 @@ from probgen.algorithms import sampling
 from probgen.algorithms.chunks import chunk_rows, pieces, take
 from probgen.algorithms.gaps.filling import JITTER
 from probgen.algorithms.tabular import mixtures
+from probgen.chains.chain import Chain
 from probgen.chains.diffusion import DiffusionChain
 from probgen.maths import restricted
 from probgen.maths.mixture import Parts
 from probgen.maths.region import Region
-from probgen.maths.weights import resample
+from probgen.maths.weights import log_mean, resample
 from probgen.seeding import seeded
 
 MODEL_DRAWS = 12_000
@@ -31,6 +31,13 @@ class Points(NamedTuple):
     x: Tensor  # (N, n, D), internal, in float64.
     offset: Tensor  # (N, n)
     variance: Tensor  # (N,): that of the error which a row's offsets share.
+
+
+def flattened(chain: Chain, points: Tensor, context: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """Return the points of all rows as the network takes them, each with its row's context."""
+    n = points.shape[1]
+    repeated = None if context is None else context.repeat_interleave(n, 0)
+    return points.flatten(0, 1).to(chain.like), repeated
 
 
 class Evenly:
@@ -75,7 +82,7 @@ class StandIn:
         exact = bool((region.point | region.missing).all())
         size = n if exact else max(4 * n, LEAST_CANDIDATES)
         points, log_weights = restricted.draw(self.parts, Region(planes), size)
-        log_mass = log_weights.logsumexp(1, keepdim=True) - math.log(size)
+        log_mass = log_mean(log_weights)[:, None]
         variance = (log_weights - log_mass).exp().var(1, correction=int(size > 1)) / size
         if not exact:
             points = points.take_along_dim(resample(log_weights, n)[..., None], 1)

@@ -1,18 +1,19 @@
 """A diffusion's score for rows that are boxes, from its score at points within them."""
 
-import math
 from typing import Any
 
 from torch import Tensor
 
 from probgen.algorithms.chunks import chunk_rows, take
-from probgen.algorithms.gaps.filling import check_fillable, fillable
-from probgen.algorithms.gaps.proposals import Evenly, StandIn
+from probgen.algorithms.gaps.filling import check_fillable
+from probgen.algorithms.gaps.proposals import Evenly, StandIn, flattened
 from probgen.algorithms.likelihood import bound, flow
 from probgen.algorithms.likelihood.estimate import Estimate, per_row
+from probgen.algorithms.tabular.start import is_table
 from probgen.chains.chain import Chain
 from probgen.chains.diffusion import DiffusionChain
 from probgen.checks import whole
+from probgen.maths.weights import log_mean
 from probgen.space.arrays import has_gaps
 
 BOUND_POINTS = 8
@@ -32,7 +33,7 @@ def elbo(chain: Chain, x: Any, context: Any, samples: int | None, seed: int | No
 
     def method(x: Tensor, context: Tensor | None) -> dict[str, Tensor]:
         points, offset, shared = propose(x, context, BOUND_POINTS)
-        found = steps(*_flat(chain, points, context))
+        found = steps(*flattened(chain, points, context))
         found = {key: v.unflatten(0, offset.shape) for key, v in found.items()}
         for key in ("value", "reconstruction"):
             found[key] = found[key] + offset
@@ -51,12 +52,14 @@ def flow_likelihood(
     if not chain.space.is_region(x):
         return flow.log_density(chain, x, context, samples, seed)
     solver = flow.Flow(chain, samples)
-    propose = _stand_in(chain, x, context) if has_gaps(x) or fillable(chain) else Evenly(chain)
+    propose = (
+        _stand_in(chain, x, context) if has_gaps(x) or is_table(chain.space) else Evenly(chain)
+    )
 
     def integrate(x: Tensor, context: Tensor | None, n: int) -> tuple[Tensor, ...]:
         points, offset, shared = propose(x, context, n)
-        quick = solver.quickly(*_flat(chain, points, context)).view(offset.shape)
-        value = (quick + offset).logsumexp(1) - math.log(n)
+        quick = solver.quickly(*flattened(chain, points, context)).view(offset.shape)
+        value = log_mean(quick + offset)
         spread = (quick + offset - value[:, None]).exp().var(1)
         # A few points may agree by chance, so no row is taken to be far better than is usual.
         variance = spread.maximum(spread.median() / 2) / n + shared
@@ -81,9 +84,3 @@ def flow_likelihood(
 def _stand_in(chain: DiffusionChain, x: Tensor, context: Any) -> StandIn:
     check_fillable(chain, "score")
     return StandIn(chain, chain.contexts.read_rows(context, len(x)))
-
-
-def _flat(chain: Chain, points: Tensor, context: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    n = points.shape[1]
-    repeated = None if context is None else context.repeat_interleave(n, 0)
-    return points.flatten(0, 1).to(chain.like), repeated

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from probgen.algorithms.smc.mixing import Mixer
 from probgen.algorithms.smc.particles import Particles, Target
-from probgen.maths.weights import effective_size, resample
+from probgen.maths.weights import effective_size, log_mean, resample
 
 # Each rise of beta leaves this share of the particles effective.
 KEPT = 0.6
@@ -63,7 +63,7 @@ def temper(
         following = _next_beta(likelihood, beta) if finished else 1.0
         rise, beta = following - beta, following
         log_weights = rise * likelihood
-        log_evidence = log_evidence + _log_mean(log_weights)
+        log_evidence = log_evidence + log_mean(log_weights)
         variance += float((1 / effective_size(log_weights) - 1 / n).mean())
         particles = _resampled(particles, log_weights, n if beta < 1 else min(n, max(draws, 32)))
         report(beta)
@@ -71,8 +71,8 @@ def temper(
             mixer.refit()
             particles = mixer(particles, beta, MEMORY)
         back = -rise * particles.likelihood.view(runs, -1)
-        bridge = _log_mean(log_weights / 2) - _log_mean(back / 2)
-        lag += float((bridge - _log_mean(log_weights)).mean())
+        bridge = log_mean(log_weights / 2) - log_mean(back / 2)
+        lag += float((bridge - log_mean(log_weights)).mean())
 
     states = []
     for turn in range(math.ceil(draws * runs / len(particles.u))):
@@ -100,11 +100,7 @@ def _start(target: Target, runs: int, n: int) -> tuple[Particles, Tensor]:
     parts = zip(*(batch[:3] for batch in batches), strict=True)
     pool = Particles(*(torch.stack(v, 1).flatten(0, 1) for v in parts))
     log_weights = pool.likelihood.view(runs, -1).isfinite().double().log()
-    return _resampled(pool, log_weights, n), _log_mean(log_weights)
-
-
-def _log_mean(log_weights: Tensor) -> Tensor:
-    return log_weights.logsumexp(1) - math.log(log_weights.shape[1])
+    return _resampled(pool, log_weights, n), log_mean(log_weights)
 
 
 def _next_beta(likelihood: Tensor, beta: float) -> float:

@@ -9,11 +9,17 @@ from probgen.chains.diffusion import DiffusionChain
 from probgen.maths.mixture import Mixture, Parts
 from probgen.maths.warp import interpolate
 from probgen.space.codes import LABEL_SHARE
+from probgen.space.rows import RowSpace
 
 MOST_COLUMNS = 256
 LEAST_ROWS = 20
 MOST_ROWS = 100_000
 WILD = 1000
+
+
+def is_table(space: RowSpace) -> bool:
+    """Whether rows are few enough real columns for a mixture to stand in for them."""
+    return len(space.shape) == 1 and not space.likelihood.levels and space.shape[0] <= MOST_COLUMNS
 
 
 def wants_start(chain: Chain) -> bool:
@@ -22,7 +28,7 @@ def wants_start(chain: Chain) -> bool:
 
 def wants_warps(chain: Chain) -> bool:
     """A VAE of a typed table gets warps too, but no whitening, which would tie its cells."""
-    typed = chain.space.codes is not None and chain.shape[0] <= MOST_COLUMNS
+    typed = chain.space.codes is not None and is_table(chain.space)
     return wants_start(chain) or (typed and chain.takes_regions and not chain.options["scale"])
 
 
