@@ -132,6 +132,13 @@ def test_given_columns_make_a_conditional_model():
     assert "['size']" in run("fit in.csv --out model --given size", code=1)
 
 
+def test_a_model_given_only_numbers_samples():
+    mixed_frame()[["carat", "visits"]].to_csv("in.csv", index=False)
+    run("fit in.csv --out model --given visits --model vae --steps 2")
+    run("sample model -n 3 --given visits=2 --out drawn.csv")
+    assert pd.read_csv("drawn.csv").visits.tolist() == [2, 2, 2]
+
+
 def test_a_folder_of_images_goes_in_and_a_grid_or_a_folder_comes_out(tmp_path):
     images = np.random.default_rng(0).integers(256, size=(12, 3, 4, 6), dtype=np.uint8)
     datafiles.write(tmp_path / "in", images)

@@ -218,6 +218,14 @@ def test_a_model_built_from_a_shape_keeps_every_column():
     assert list(model.sample(2)) == ["id", "colour"]
 
 
+def test_a_very_wide_table_with_labels_gets_only_a_bound():
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(10, 256))).assign(c=[*"ab"] * 5)
+    model = small("DDPM", frame, timesteps=200)
+    assert model.log_likelihood(frame[:1]).method == "bound"
+    with pytest.raises(ValueError, match="cannot score labels"):
+        model.log_likelihood(frame[:1], method="flow")
+
+
 def test_what_the_model_cannot_draw_is_named():
     model = small("VAE", FRAME)
     with pytest.raises(ValueError, match="'colour' holds 'mauve'"):

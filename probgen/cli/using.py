@@ -192,6 +192,7 @@ def _given(model: "Family", given: tuple[str, ...], path: Path | None, reading: 
 
     from probgen.cli.cells import tidied
     from probgen.space.arrays import select
+    from probgen.space.parsing import key
 
     names = model.contexts.columns if model.contexts.width else None
     if not names:
@@ -207,9 +208,12 @@ def _given(model: "Family", given: tuple[str, ...], path: Path | None, reading: 
         frame = shared.context_in(model, shared.read(path, model=model, **reading).rows)
     else:
         values = shared.pairs("--given", given)
-        labels, decimal = frozenset(values.values()) - {""}, reading["decimal"] or "."
+        hints, decimal = shared.hints_of(model), reading["decimal"] or "."
         frame = pd.DataFrame(
-            {k: tidied(pd.Series([v]), decimal, labels, True, []) for k, v in values.items()}
+            {
+                k: tidied(pd.Series([v]), decimal, hints["labels"], key(k) in hints["verbatim"], [])
+                for k, v in values.items()
+            }
         )
         if len(values) > len(names):
             raise ValueError(f"Only {names} can be given. To fix others, use probgen impute.")

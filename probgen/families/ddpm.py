@@ -133,13 +133,18 @@ class DDPM(DiffusionChain, Family):
         """
         # Over the labels of a very wide table, the flow's density cannot be integrated well.
         labelled = self.space.codes is not None and bool(self.space.codes.labelled.any())
-        flows = self.flows and (start.is_table(self.space) or not labelled)
-        method = method or ("flow" if flows else "bound")
+        integrable = start.is_table(self.space) or not labelled
+        method = method or ("flow" if self.flows and integrable else "bound")
         if one_of("method", method, ("flow", "bound")) == "bound":
             return scoring.elbo(self, x, context, samples, seed)
         if self.space.likelihood.levels:
             raise ValueError(
                 'The flow has a density, but discretized data needs a mass. Use method="bound".'
+            )
+        if not integrable:
+            raise ValueError(
+                f"The flow cannot score labels in a table of over {start.MOST_COLUMNS} columns. "
+                'Use method="bound".'
             )
         return scoring.flow_likelihood(self, x, context, samples, seed)
 
