@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from probgen import plot as plot
-    from probgen.algorithms.bayes.calibration import Calibration as Calibration
-    from probgen.algorithms.bayes.calibration import check_calibration as check_calibration
-    from probgen.algorithms.bayes.fits import predict as predict
-    from probgen.algorithms.bayes.fits import to_arviz as to_arviz
-    from probgen.algorithms.bayes.posterior import posterior as posterior
     from probgen.algorithms.likelihood.estimate import Estimate as Estimate
     from probgen.algorithms.training.history import History as History
     from probgen.algorithms.training.loop import fit as fit
+    from probgen.bayes.calibration import Calibration as Calibration
+    from probgen.bayes.calibration import check_calibration as check_calibration
+    from probgen.bayes.fits import predict as predict
+    from probgen.bayes.fits import to_arviz as to_arviz
+    from probgen.bayes.posterior import posterior as posterior
     from probgen.families.comparing import compare as compare
     from probgen.families.ddpm import DDPM as DDPM
     from probgen.families.importing import from_diffusers as from_diffusers
@@ -27,21 +27,21 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 
 _HOMES = {
-    "Calibration": "algorithms.bayes.calibration",
+    "Calibration": "bayes.calibration",
     "DDPM": "families.ddpm",
     "Estimate": "algorithms.likelihood.estimate",
     "HierarchicalVAE": "families.vae",
     "History": "algorithms.training.history",
     "Schedule": "maths.schedule",
     "VAE": "families.vae",
-    "check_calibration": "algorithms.bayes.calibration",
+    "check_calibration": "bayes.calibration",
     "compare": "families.comparing",
     "fit": "algorithms.training.loop",
     "from_diffusers": "families.importing",
     "load": "families.loading",
-    "posterior": "algorithms.bayes.posterior",
-    "predict": "algorithms.bayes.fits",
-    "to_arviz": "algorithms.bayes.fits",
+    "posterior": "bayes.posterior",
+    "predict": "bayes.fits",
+    "to_arviz": "bayes.fits",
 }
 __all__ = list(_HOMES)
 

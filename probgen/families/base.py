@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from probgen.algorithms import files, sampling
-from probgen.algorithms.bayes import learned_prior
 from probgen.algorithms.gaps import imputing, scoring
 from probgen.algorithms.likelihood.estimate import Estimate
 from probgen.algorithms.training import preparing
 from probgen.algorithms.training.history import History
+from probgen.bayes import learned_prior
 from probgen.chains.chain import Chain
 from probgen.space.arrays import Data, as_tensor, column_names
 from probgen.space.context import infer_options, infer_table, width_of

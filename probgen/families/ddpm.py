@@ -8,10 +8,10 @@ from pyro.distributions import TorchDistribution
 from torch import Tensor
 
 from probgen.algorithms import sampling, variances
-from probgen.algorithms.bayes import learned_prior
 from probgen.algorithms.gaps import scoring
 from probgen.algorithms.likelihood.estimate import Estimate
 from probgen.algorithms.tabular import start
+from probgen.bayes import learned_prior
 from probgen.chains.diffusion import DiffusionChain
 from probgen.checks import one_of, positive
 from probgen.families.base import Family

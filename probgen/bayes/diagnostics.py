@@ -7,7 +7,7 @@ import torch
 from pyro.ops.stats import effective_sample_size, split_gelman_rubin
 from torch import Tensor
 
-from probgen.algorithms.bayes.program import Values
+from probgen.bayes.program import Values
 
 
 class Agreement(NamedTuple):

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from probgen.algorithms.smc.mixing import Mixer
-from probgen.algorithms.smc.particles import Particles, Target
+from probgen.bayes.smc.mixing import Mixer
+from probgen.bayes.smc.particles import Particles, Target
 from probgen.maths.weights import effective_size, log_mean, resample
 
 # Each rise of beta leaves this share of the particles effective.

@@ -12,7 +12,7 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
-from probgen.algorithms.bayes.sites import Site
+from probgen.bayes.sites import Site
 from probgen.chains.chain import Chain
 from probgen.seeding import seeded
 

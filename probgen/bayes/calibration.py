@@ -15,10 +15,10 @@ import torch
 from scipy.stats import kstest
 from tqdm.auto import tqdm
 
-from probgen.algorithms.bayes import groups
-from probgen.algorithms.bayes.density import Density
-from probgen.algorithms.bayes.effort import settle
-from probgen.algorithms.bayes.program import Values, seeded_program
+from probgen.bayes import groups
+from probgen.bayes.density import Density
+from probgen.bayes.effort import settle
+from probgen.bayes.program import Values, seeded_program
 from probgen.checks import whole
 
 LEVEL = 0.01

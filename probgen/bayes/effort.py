@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from tqdm.auto import tqdm
 
-from probgen.algorithms.bayes.density import Density
-from probgen.algorithms.bayes.diagnostics import Agreement, agreement
-from probgen.algorithms.bayes.program import Values
-from probgen.algorithms.smc.tempering import Effort, Runs, temper
+from probgen.bayes.density import Density
+from probgen.bayes.diagnostics import Agreement, agreement
+from probgen.bayes.program import Values
+from probgen.bayes.smc.tempering import Effort, Runs, temper
 
 # In `cost`'s unit of work, of which two CPU cores do about 7e8 in a second.
 FIRST_WORK = 2e10  # The first round is sized for this much, or EVALUATIONS of each particle.

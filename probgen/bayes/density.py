@@ -5,13 +5,13 @@ import math
 import torch
 from torch import Tensor
 
-from probgen.algorithms.bayes.batching import Batcher
-from probgen.algorithms.bayes.cost import Counter
-from probgen.algorithms.bayes.logs import unconstrained
-from probgen.algorithms.bayes.program import Program, Values
-from probgen.algorithms.bayes.sites import Site
 from probgen.algorithms.chunks import pieces
-from probgen.algorithms.smc.particles import Particles, Target
+from probgen.bayes.batching import Batcher
+from probgen.bayes.cost import Counter
+from probgen.bayes.logs import unconstrained
+from probgen.bayes.program import Program, Values
+from probgen.bayes.sites import Site
+from probgen.bayes.smc.particles import Particles, Target
 
 MOST_NUMBERS = 1 << 27  # Held at once, for a backward pass.
 CHECKED = 4

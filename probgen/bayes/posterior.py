@@ -6,11 +6,11 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from probgen.algorithms.bayes import container, groups
-from probgen.algorithms.bayes.density import Density
-from probgen.algorithms.bayes.diagnostics import strain
-from probgen.algorithms.bayes.effort import Result, settle
-from probgen.algorithms.bayes.program import Program, seeded_program
+from probgen.bayes import container, groups
+from probgen.bayes.density import Density
+from probgen.bayes.diagnostics import strain
+from probgen.bayes.effort import Result, settle
+from probgen.bayes.program import Program, seeded_program
 from probgen.checks import positive, whole
 from probgen.maths.weights import log_mean
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from probgen.algorithms.bayes.batching import Batcher
-from probgen.algorithms.bayes.diagnostics import misfit
-from probgen.algorithms.bayes.program import Program, Values
-from probgen.algorithms.bayes.sites import Site
+from probgen.bayes.batching import Batcher
+from probgen.bayes.diagnostics import misfit
+from probgen.bayes.program import Program, Values
+from probgen.bayes.sites import Site
 
 MOST_PRIOR_DRAWS = 1000
 

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from probgen.algorithms.bayes.program import Program, Values
 from probgen.algorithms.chunks import pieces
+from probgen.bayes.program import Program, Values
 
 # Takes one draw's values, and what the learned priors make of them if that is known.
 Function = Callable[[Values, Values | None], Values]

@@ -12,9 +12,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from probgen.algorithms.smc import geometry
-from probgen.algorithms.smc.geometry import Factor
-from probgen.algorithms.smc.particles import Particles, Target
+from probgen.bayes.smc import geometry
+from probgen.bayes.smc.geometry import Factor
+from probgen.bayes.smc.particles import Particles, Target
 
 
 class Move(ABC):

@@ -8,8 +8,8 @@ import numpy as np
 import xarray
 from torch import Tensor
 
-from probgen.algorithms.bayes.program import Program, Values
-from probgen.algorithms.bayes.sites import Site
+from probgen.bayes.program import Program, Values
+from probgen.bayes.sites import Site
 
 Coords = Mapping[str, Any] | None
 Dims = Mapping[str, Sequence[str]] | None

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from probgen.algorithms.smc.moves import CrankNicolson, Hamiltonian, Move
-from probgen.algorithms.smc.particles import Particles, Target
+from probgen.bayes.smc.moves import CrankNicolson, Hamiltonian, Move
+from probgen.bayes.smc.particles import Particles, Target
 
 MOST_CALLS = 4
 MOST_LEAPFROGS = 24

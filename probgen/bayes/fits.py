@@ -12,12 +12,12 @@ from pyro.infer import MCMC
 from pyro.infer.autoguide import AutoLaplaceApproximation
 from torch import Tensor
 
-from probgen.algorithms.bayes import container, groups
-from probgen.algorithms.bayes.batching import Batcher
-from probgen.algorithms.bayes.program import Program, Values, seeded_program
-from probgen.algorithms.bayes.sites import Site
 from probgen.algorithms.likelihood.estimate import BAD_K
 from probgen.algorithms.likelihood.importance import summary
+from probgen.bayes import container, groups
+from probgen.bayes.batching import Batcher
+from probgen.bayes.program import Program, Values, seeded_program
+from probgen.bayes.sites import Site
 from probgen.checks import whole
 
 
