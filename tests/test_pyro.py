@@ -1,5 +1,6 @@
 import copy
 import pickle
+from functools import partial
 
 import pyro
 import pyro.distributions as dist
@@ -7,7 +8,21 @@ import pytest
 import torch
 from pyro import poutine
 from pyro.contrib.autoname import scope
-from pyro.infer import SVI, Predictive, Trace_ELBO, TraceMeanField_ELBO
+from pyro.infer import (
+    MCMC,
+    NUTS,
+    SVI,
+    Importance,
+    Predictive,
+    RenyiELBO,
+    ReweightedWakeSleep,
+    Trace_ELBO,
+    TraceMeanField_ELBO,
+    TraceTailAdaptive_ELBO,
+    TraceTMC_ELBO,
+)
+from pyro.infer.importance import vectorized_importance_weights
+from pyro.infer.predictive import WeighedPredictive
 from pyro.optim import Adam
 from scipy import stats
 
@@ -159,3 +174,63 @@ def test_a_latent_context_gets_gradients():
 
     Trace_ELBO(num_particles=2, vectorize_particles=True).loss_and_grads(model, guide)
     assert pyro.param("loc").grad.abs().min() > 0
+
+
+class OwnRenyi(RenyiELBO):
+    pass
+
+
+VECTORISED = {"num_particles": 3, "vectorize_particles": True, "max_plate_nesting": 1}
+# By a word of the refusal. Each takes a model and a guide that have their arguments.
+WEIGHING = {
+    "RenyiELBO": lambda m, g: SVI(m, g, Adam({}), RenyiELBO()).step(),
+    "OwnRenyi": lambda m, g: OwnRenyi(**VECTORISED).loss(m, g),
+    "ReweightedWakeSleep": lambda m, g: ReweightedWakeSleep().loss(m, g),
+    "TailAdaptive": lambda m, g: TraceTailAdaptive_ELBO(**VECTORISED).loss_and_grads(m, g),
+    "TraceTMC_ELBO": lambda m, g: TraceTMC_ELBO(1, 1, strict_enumeration_warning=False).loss(m, g),
+    "Importance": lambda m, g: Importance(m, g, 2).run(),
+    "Importance sampling": lambda m, g: vectorized_importance_weights(m, g, max_plate_nesting=1),
+    "WeighedPredictive": lambda m, g: WeighedPredictive(m, guide=g, num_samples=2)(),
+    "MCMC": lambda m, g: MCMC(NUTS(m, max_tree_depth=1), 1, 0, disable_progbar=True).run(),
+}
+
+
+@pytest.mark.parametrize("method", [*WEIGHING, "posterior"])
+@pytest.mark.parametrize("validate", [True, False])
+def test_what_is_no_joint_density_is_never_weighed(method, validate):
+    x, run = torch.randn(4, 2), WEIGHING.get(method, lambda m, g: probgen.posterior(m))
+    nets = [small(family, x, timesteps=2) for family in FAMILIES]
+    ddpm, tempered = nets[-1], small("VAE", x, beta=4.0)
+    cases = [
+        (ddpm.step_model, ddpm.step_guide, {}, "one random step.*model and guide"),
+        (ddpm.model, ddpm.forward_guide, {"size": 40}, "size=40.*Leave size= out"),
+        (tempered.model, tempered.guide, {}, "beta=4.*beta=1"),
+        *((net.model, net.guide, {"size": 40}, "size=40.*Leave size= out") for net in nets),
+        *((net.model, net.guide, {"beta": 0}, "beta=0.*beta=1") for net in nets),
+    ]
+    for model, guide, options, words in cases:
+        pair = partial(model, x, **options), partial(guide, x, **options)
+        with pyro.validation_enabled(validate):
+            with pytest.raises(ValueError, match=f"{method}.*{words}"):
+                run(*pair)
+            assert abs(Trace_ELBO(**VECTORISED).loss(*pair)) < float("inf")
+
+
+@pytest.mark.parametrize("method", WEIGHING)
+def test_a_joint_density_may_be_weighed(method):
+    x = torch.randn(4, 2)
+    vae = small("VAE", x, beta=4.0)
+    WEIGHING[method](*(partial(program, x, size=4, beta=1) for program in (vae.model, vae.guide)))
+
+
+@pytest.mark.parametrize("guide", ["guide", "forward_guide"])
+@pytest.mark.filterwarnings("ignore:This schedule stops short")
+def test_renyi_on_a_ddpms_whole_chain_finds_the_density(guide):
+    # With no predicted noise each step divides by sqrt(alpha) and adds beta to the variance.
+    betas, variance, x = [0.3, 0.5], 1.0, torch.tensor([[0.5], [-1.0]])
+    ddpm = probgen.DDPM((1,), probgen.Schedule(betas), network=lambda x_t, t: 0 * x_t)
+    for beta in reversed(betas):
+        variance = variance / (1 - beta) + beta
+    renyi = RenyiELBO(num_particles=20_000, vectorize_particles=True, max_plate_nesting=1)
+    exact = stats.norm(0, variance**0.5).logpdf(x).sum()
+    assert -renyi.loss(ddpm.model, getattr(ddpm, guide), x) == pytest.approx(exact, abs=0.06)

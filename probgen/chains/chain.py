@@ -23,7 +23,8 @@ from pyro.distributions import TorchDistribution, Uniform
 from pyro.distributions.util import is_validation_enabled
 from torch import Tensor, nn
 
-from probgen.chains import store
+from probgen.chains import store, weighing
+from probgen.chains.mapping import mappable
 from probgen.chains.observation import Observation
 from probgen.checks import positive, whole
 from probgen.space.context import ContextSpace
@@ -172,6 +173,16 @@ class Chain(nn.Module, ABC):
                 "of x. Pass len(data), or leave it out if x is all the data."
             )
         beta = self.beta if beta is None else positive("beta", beta, or_zero=True)
+        if size is not None and size > n:
+            weighing.refuse(
+                f"size={size} scales the log density of these {n} rows by {size / n:g}",
+                "Leave size= out",
+            )
+        if beta != 1:
+            weighing.refuse(
+                f"beta={beta:g} scales the log density of the latents",
+                "Pass beta=1 with the rows, or set the model's beta to 1",
+            )
         # Only the subsample's length matters: it makes Pyro scale the batch by size / n.
         subsample = torch.arange(n, device=self.like.device)
         with pyro.plate("rows", size or n, subsample=subsample):
@@ -219,9 +230,15 @@ class Chain(nn.Module, ABC):
             for module, was_training in before:
                 module.training = was_training
 
-    def query(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def query(self) -> Iterator[None]:
         """Ask the networks without changing them or dropping units. Gradients still flow."""
-        return self.mode(training=False, gradients=torch.is_grad_enabled())
+        convolves_or_warps = len(self.shape) == 3 or len(self.space.units.knots) > 0
+        with (
+            self.mode(training=False, gradients=torch.is_grad_enabled()),
+            mappable(convolves_or_warps),
+        ):
+            yield
 
     @contextmanager
     def frozen(self) -> Iterator[None]:

@@ -5,6 +5,7 @@ returned. So each step notes its state and waits, and the first to be asked has 
 once. A step that has to be drawn from is worked out alone.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -52,7 +53,7 @@ class Steps:
             shape = self.waiting[t].shape
             batch = shape[: len(shape) - len(self.event_shape)]
             alike = (s for s, x in self.waiting.items() if s != t and x.shape == shape)
-            steps = [t] if alone else [t, *alike][: max(1, ROWS // batch.numel())]
+            steps = [t] if alone else [t, *alike][: max(1, ROWS // math.prod(batch))]
             with torch.set_grad_enabled(self.gradients):
                 states = torch.stack([self.waiting.pop(s) for s in steps])
                 at = torch.tensor(steps, device=states.device).view(-1, *[1] * len(batch))

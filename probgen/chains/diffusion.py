@@ -17,7 +17,7 @@ import torch
 from pyro.distributions import TorchDistribution, Uniform
 from torch import Tensor
 
-from probgen.chains import deferred
+from probgen.chains import deferred, weighing
 from probgen.chains.base_mixture import BaseMixture
 from probgen.chains.chain import Batch, Chain, weighted
 from probgen.chains.latents import WithoutKL, normal
@@ -218,9 +218,13 @@ class DiffusionChain(Chain):
         """With `step_guide`, an unbiased estimate of `model`'s bound from one step per row.
 
         The sites "u" and "noise" pick the step and make x_t, and the factor "bound" is the
-        estimate. It is no log joint density, so use it with ordinary ELBOs only, never for
-        importance weights as `RenyiELBO` does.
+        estimate. It is no log joint density, so it serves ordinary ELBOs only, and refuses
+        inference that weighs its draws, as `RenyiELBO` does.
         """
+        weighing.refuse(
+            "step_model only estimates the bound, from one random step",
+            "Pass the DDPM's model and guide in place of the step pair",
+        )
         with self.rows(x, context, size, beta, guide=False) as batch:
             start = self._start(batch, "step_model")
             cost = self._cost_at(start, *self._pick_step(), batch.context, batch.beta)

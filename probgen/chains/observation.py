@@ -7,6 +7,7 @@ from pyro.distributions import TorchDistribution
 from torch import Tensor
 from torch.distributions import constraints
 
+from probgen.chains.mapping import mappable
 from probgen.maths.region import Cells, Region
 from probgen.maths.tensors import sum_cells
 from probgen.space.rows import RowSpace
@@ -57,7 +58,8 @@ class Observation(TorchDistribution):
 
     def log_prob(self, value: Tensor) -> Tensor:
         x = self.space.internal(value, self._loc.dtype, self.u)
-        internal = log_likelihood(self.space, x, self._loc, self._log_scale)
+        with mappable(isinstance(x, Region) or bool(self.space.likelihood.levels)):
+            internal = log_likelihood(self.space, x, self._loc, self._log_scale)
         return self.space.to_data_density(internal, value, self.u)
 
 

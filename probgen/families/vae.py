@@ -5,6 +5,7 @@ from itertools import pairwise
 from typing import Any
 
 from pyro.distributions import TorchDistribution
+from pyro.distributions.util import is_validation_enabled
 from torch import nn
 
 from probgen.algorithms.likelihood import importance
@@ -106,8 +107,10 @@ class _Autoencoder(LearnedChain, Family):
                 f"z has shape {tuple(z.shape)}, but the decoder needs (N, {self.latent_dims[0]}). "
                 "Pass a draw or the mean of what encode returns."
             )
-        check_finite(z, "z")
-        c = self.contexts.read(context, z.shape[-2] if z.ndim > 1 else None)
+        # Values are checked under Pyro's switch, since torch.vmap cannot branch on them.
+        if check := is_validation_enabled():
+            check_finite(z, "z")
+        c = self.contexts.read(context, z.shape[-2] if z.ndim > 1 else None, check=check)
         with self.query():
             return self.p_data(z, self.contexts.encode(c, self.like))
 
