@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from probgen.algorithms.training.loop import fit as fit
     from probgen.bayes.calibration import Calibration as Calibration
     from probgen.bayes.calibration import check_calibration as check_calibration
-    from probgen.bayes.fits import predict as predict
-    from probgen.bayes.fits import to_arviz as to_arviz
+    from probgen.bayes.export.fits import predict as predict
+    from probgen.bayes.export.fits import to_arviz as to_arviz
     from probgen.bayes.posterior import posterior as posterior
     from probgen.families.comparing import compare as compare
     from probgen.families.ddpm import DDPM as DDPM
@@ -40,8 +40,8 @@ _HOMES = {
     "from_diffusers": "families.importing",
     "load": "families.loading",
     "posterior": "bayes.posterior",
-    "predict": "bayes.fits",
-    "to_arviz": "bayes.fits",
+    "predict": "bayes.export.fits",
+    "to_arviz": "bayes.export.fits",
 }
 __all__ = list(_HOMES)
 

@@ -6,7 +6,6 @@ draws of a right posterior as any other.
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from math import inf
 from typing import Any
 
 import numpy as np
@@ -15,10 +14,13 @@ import torch
 from scipy.stats import kstest
 from tqdm.auto import tqdm
 
-from probgen.bayes import groups
-from probgen.bayes.density import Density
-from probgen.bayes.effort import settle
-from probgen.bayes.program import Values, seeded_program
+from probgen.bayes.budget import Budget
+from probgen.bayes.export.simulation import batcher_of, simulate, why_no_prior_draws
+from probgen.bayes.inference import infer
+from probgen.bayes.model.program import seeded_program
+from probgen.bayes.model.tape import Values
+from probgen.bayes.planning import plan
+from probgen.bayes.threads import threads_for
 from probgen.checks import whole
 
 LEVEL = 0.01
@@ -82,26 +84,40 @@ def check_calibration(
     """
     simulations, draws = whole("simulations", simulations, 5), whole("draws", draws, 20)
     with seeded_program(model, args, model_kwargs, seed) as program:
-        if factors := program.of("factor"):
+        if reason := why_no_prior_draws(program):
             raise ValueError(
-                f"The factor {factors[0].name!r} cannot be simulated. Write it as an observed site."
+                f"Calibration needs draws of the prior, but {reason}. Use proper priors, and write "
+                "factors as observed sites."
             )
         if not (observed := program.of("observed")):
             raise ValueError("The model has no observed site. Pass data of the shape to simulate.")
-        density = Density(program)
-        simulated = groups.simulate(density.batcher, {}, torch.Size([simulations]))["value"]
+        batcher, kinds = batcher_of(program), ("latent", "deterministic", "observed")
+        simulated = simulate(program, batcher, {}, simulations, kinds)
         # A learned prior is judged by its rows, and not by their noise as well.
         names = [s.name for s in program.of("latent", "deterministic") if "noise_of" not in s.infer]
+
+        def with_likelihood(draws: Values) -> Values:
+            def one(row: Values) -> Values:
+                sites = program.run(lambda site: row.get(site.name))
+                return {
+                    LIKELIHOOD: torch.stack([sites[s.name].terms().sum() for s in observed]).sum()
+                }
+
+            return draws | batcher(
+                one, {site.name: draws[site.name] for site in program.of("latent")}
+            )
+
         found, unconverged = [], 0
         for i in tqdm(range(simulations), "calibration", disable=not progress):
-            truth = {name: values[i] for name, values in simulated.items()}
-            program.data = {site.name: truth[site.name] for site in observed}
-            result = settle(density, CHAINS, draws, inf, progress=False)
-            unconverged += bool(result.faults())
-            sites = program.run(lambda site, truth=truth: truth[site.name])  # type: ignore[misc]
-            truth[LIKELIHOOD] = sum(sites[site.name].log_prob() for site in observed)  # type: ignore[assignment]
-            drawn = result.values | {LIKELIHOOD: result.runs.likelihood}
-            found.append(_ranks(truth, drawn, [*names, LIKELIHOOD]))
+            truth = {name: values[i : i + 1] for name, values in simulated.items()}
+            program.data = {site.name: truth[site.name][0] for site in observed}
+            with threads_for(target := plan(program)):
+                result = infer(target, "auto", CHAINS, draws, Budget()).draws
+            unconverged += result.shortfall(CHAINS * draws, 0)[0] > 1 or result.divergences > 0
+            drawn = {name: values.flatten(0, 1) for name, values in result.values.items()}
+            found.append(
+                _ranks(with_likelihood(truth), with_likelihood(drawn), [*names, LIKELIHOOD])
+            )
     ranks = {name: np.stack([one[name] for one in found]) for name in found[0]}
     return Calibration(ranks, judge(ranks), unconverged)
 
@@ -125,7 +141,7 @@ def _ranks(truth: Values, drawn: Values, names: list[str]) -> dict[str, np.ndarr
     """Return ranks from 0 to 1, spread at random over their step and over any ties."""
     found = {}
     for name in names:
-        draws, value = drawn[name].flatten(0, 1), truth[name]
+        draws, value = drawn[name], truth[name][0]
         below, ties = (draws < value).sum(0), (draws == value).sum(0)
         rank = below + (ties + 1) * torch.rand(value.shape, device=value.device)
         found[name] = (rank / (len(draws) + 1)).cpu().numpy()

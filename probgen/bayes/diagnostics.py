@@ -1,67 +1,145 @@
-"""Whether chains agree, and whether the data suit the prior."""
+"""Rank-normalised R-hat, and bulk and tail effective sample sizes (Vehtari et al., 2021).
+
+They equal ArviZ's, but take many cells at once, in memory that is linear in the draws.
+"""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
 import torch
-from pyro.ops.stats import effective_sample_size, split_gelman_rubin
-from torch import Tensor
+from scipy import fft, special
 
-from probgen.bayes.program import Values
+from probgen.algorithms.chunks import pieces
+from probgen.bayes.model.tape import Values
+
+MAX_R_HAT = 1.01
+MIN_ESS = 400  # In all, and
+MIN_ESS_PER_CHAIN = 100
+MAX_CELLS = 1 << 17  # In one chunk.
 
 
-class Agreement(NamedTuple):
-    """The worst of the variables, by rank-normalised diagnostics (Vehtari et al., 2021)."""
+class Diagnostics(NamedTuple):
+    """The worst over all cells."""
 
     r_hat: float
-    ess: float
-    worst: str  # The one with the largest R-hat.
-    cells: int
+    ess_bulk: float
+    ess_tail: float
+    worst: str  # The variable that is furthest from the standard.
+    chains: int
+
+    @property
+    def min_ess(self) -> int:
+        return max(MIN_ESS, MIN_ESS_PER_CHAIN * self.chains)
+
+    @property
+    def shortfall(self) -> float:
+        """By about what factor the chains are too short. Up to 1, they pass."""
+        ess = min(self.ess_bulk, self.ess_tail)
+        return max((self.r_hat - 1) / (MAX_R_HAT - 1), self.min_ess / ess)
+
+    def hopeless(self, draws: int) -> bool:
+        """Whether this many draws in all are too few to pass, even if they are independent."""
+        return draws < 2 * self.min_ess
 
 
-def agreement(values: Values) -> Agreement:
-    """Judge draws of shape (chains, draws, ...). Cells that never vary are left out."""
-    found, cells = [(1.0, math.inf, "")], 0
-    for name, draws in values.items():
-        columns = draws.reshape(*draws.shape[:2], -1).cpu()
-        varies = (columns != columns[:1, :1]).any(0).any(0) & columns.isfinite().all(0).all(0)
-        for some in columns[..., varies].double().split(512, -1) if varies.any() else ():
-            bulk, tails = _scores(some), _scores((some - some.flatten(0, 1).median(0).values).abs())
-            r_hat = torch.fmax(split_gelman_rubin(bulk), split_gelman_rubin(tails))
-            half = bulk.shape[1] // 2
-            ess = effective_sample_size(torch.cat([bulk[:, :half], bulk[:, -half:]]))
-            found.append((float(r_hat.max()), float(ess.nan_to_num(1).min()), name))
-            cells += some.shape[-1]
-    largest, _, worst = max(found)
-    return Agreement(largest, min(ess for _, ess, _ in found), worst, cells)
+def diagnose(values: Values) -> Diagnostics:
+    """Judge draws of shape (chains, draws, ...). Cells that are not all finite are left out."""
+    chains, draws = next(iter(values.values())).shape[:2]
+    found = [Diagnostics(1.0, math.inf, math.inf, "", chains)]
+    if draws < 4:
+        return Diagnostics(math.inf, 1.0, 1.0, next(iter(values)), chains)
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # NumPy lets go of the lock.
+        for name, value in values.items():
+            columns = value.reshape(chains, draws, -1).cpu().numpy()
+            chunks = pieces(columns.shape[2], max(1, MAX_CELLS // (chains * draws)))
+            for r_hat, bulk, tail in pool.map(by_cell, (columns[..., some] for some in chunks)):
+                if len(r_hat):
+                    worst = float(r_hat.max()), float(bulk.min()), float(tail.min())
+                    found.append(Diagnostics(*worst, name, chains))
+    r_hat, bulk, tail, *_ = zip(*found, strict=True)
+    bulk_ess, tail_ess = (min(ess) if len(found) > 1 else chains * draws for ess in (bulk, tail))
+    name = max(found, key=lambda one: one.shortfall).worst
+    return Diagnostics(max(r_hat), bulk_ess, tail_ess, name, chains)
 
 
-def _scores(draws: Tensor) -> Tensor:
-    """Return the normal scores of each column's ranks. Equal values get equal scores."""
-    columns = draws.flatten(0, 1).T.contiguous()
-    ordered = columns.sort().values
-    ranks = torch.searchsorted(ordered, columns) + torch.searchsorted(ordered, columns, right=True)
-    return torch.special.ndtri(ranks.double() / (2 * columns.shape[1])).T.reshape(draws.shape)
+def by_cell(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return R-hat, bulk ESS and tail ESS for the cells of (chains, draws, cells) that vary."""
+    x = np.ascontiguousarray(draws.transpose(2, 0, 1), np.result_type(draws.dtype, np.float32))
+    low, high = x.min((1, 2)), x.max((1, 2))
+    x = x[np.isfinite(low) & np.isfinite(high) & (low < high)]
+    if not len(x):
+        return (np.empty(0),) * 3
+    ordered = np.sort(x.reshape(len(x), -1)).astype(float)
+    x = _split(x)
+    bulk = _normal_scores(x)
+    middle = np.median(ordered if ordered.size == x.size else x.reshape(len(x), -1), 1)
+    folded = _normal_scores(np.abs(x - middle[:, None, None]))
+    limits = (_quantile(ordered, share)[:, None, None] for share in (0.05, 0.95))
+    tail = np.minimum(*(effective_size((x <= limit).astype(np.float32)) for limit in limits))
+    return np.fmax(r_hat(bulk), r_hat(folded)), effective_size(bulk), tail
 
 
-def strain(noise: Tensor, ess: float) -> float:
-    """Return about how often data from the model would pull a prior's noise this far from N(0, I).
-
-    Were the model linear, the posterior mean would be normal, and its expected square the variance
-    that the data took away. That is a chi-square, at worst, with as many degrees of freedom. Each
-    row of a plate is tested by itself.
-
-    Args:
-        noise: Posterior draws, shape (chains, draws, *plates, size).
-    """
-    draws = noise.flatten(0, 1).double()
-    change = draws.var(0) - 1
-    pulled = (draws.mean(0).square() + change.clamp(min=0)).sum(-1)
-    freedom = 1 + (-change).clamp(min=0).sum(-1) + noise.shape[-1] / ess
-    chances = torch.special.gammaincc(freedom / 2, pulled / 2)
-    return min(1.0, chances.numel() * float(chances.min()))
+def r_hat(x: np.ndarray) -> np.ndarray:
+    """Return the classic R-hat of each cell of (cells, chains, draws), with no splitting."""
+    n, within = x.shape[2], x.var(2, ddof=1).mean(1)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return np.sqrt((n - 1) / n + x.mean(2).var(1, ddof=1) / within)
 
 
-def misfit(of_data: Tensor, of_replicates: Tensor) -> float:
-    """Return the share of posterior replicates that fit as badly as the data, by log density."""
-    return float((of_replicates <= of_data).double().mean())
+def effective_size(x: np.ndarray) -> np.ndarray:
+    """Return the ESS of each cell of (cells, chains, draws), by Geyer's monotone sequence."""
+    (cells, chains, n), means = x.shape, x.mean(2, keepdims=True)
+    size = fft.next_fast_len(2 * n, real=True)
+    spectrum = fft.rfft(x - means, size).view(x.dtype)
+    power = np.einsum("ijk,ijk->ik", spectrum, spectrum).reshape(cells, -1, 2).sum(2)
+    covariance = fft.irfft(power.astype(float), size)[:, :n] / (chains * n)
+    total = covariance[:, :1] + (means.var(1, ddof=1) if chains > 1 else 0)
+    constant = total[:, 0] <= 0
+    total[constant] = 1
+    rho = 1 - (covariance[:, :1] * n / (n - 1) - covariance) / total
+    rho[:, 0] = 1
+    pairs = rho[:, : 2 * max(1, (n - 1) // 2)].reshape(cells, -1, 2)
+    sums, rows = pairs.sum(2), np.arange(cells)
+    ends = sums <= 0
+    ends[:, -1] = True
+    last = ends.argmax(1)
+    kept = np.minimum.accumulate(sums, 1) * (np.arange(sums.shape[1]) < last[:, None])
+    extra = pairs[rows, last, 0]
+    time = 2 * kept.sum(1) - 1 + np.where(sums[rows, last] >= 0, extra, extra.clip(0))
+    return chains * n / np.where(constant, 1, time.clip(1 / math.log10(chains * n)))
+
+
+def _split(x: np.ndarray) -> np.ndarray:
+    half = x.shape[2] // 2
+    if x.shape[2] % 2:
+        x = np.delete(x, half, 2)
+    return x.reshape(len(x), -1, half)
+
+
+def _quantile(ordered: np.ndarray, share: float) -> np.ndarray:
+    below, rest = divmod(share * (ordered.shape[1] - 1), 1)
+    return ordered[:, int(below)] + rest * (ordered[:, int(below) + 1] - ordered[:, int(below)])
+
+
+def _normal_scores(x: np.ndarray) -> np.ndarray:
+    """Return the normal scores of each cell's ranks. Equal values share their mean rank."""
+    n = x[0].size
+    order = (x.reshape(-1, n).argsort() + n * np.arange(len(x))[:, None]).ravel()
+    ordered = x.ravel()[order]
+    fresh = np.ones(x.size + 1, bool)
+    np.not_equal(ordered[1:], ordered[:-1], out=fresh[1:-1])
+    fresh[::n] = True
+    edges = np.flatnonzero(fresh)
+    lengths = np.diff(edges)
+    scores = np.empty(x.size, np.float32)
+    scores[order] = np.repeat(_score_table(n)[2 * (edges[:-1] % n) + lengths], lengths)
+    return scores.reshape(x.shape)
+
+
+@lru_cache(maxsize=4)
+def _score_table(n: int) -> np.ndarray:
+    """Return the score of each rank (i + 1) / 2, with Blom's offset."""
+    return special.ndtri(((np.arange(2 * n) + 1) / 2 - 3 / 8) / (n + 1 / 4)).astype(np.float32)

@@ -106,5 +106,5 @@ class _RowGuard(Messenger):
 
 @effectful(type="generate")
 def _generate(generate: Map, noise: Tensor, context: Tensor | None) -> Tensor:
-    """A Pyro effect, so that `posterior` can run this part for all its draws at once."""
+    """A Pyro effect, so that `posterior` can leave the networks in their own precision."""
     return generate(noise, context)

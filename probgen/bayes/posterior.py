@@ -1,22 +1,28 @@
-"""`posterior`: draws for any Pyro model with continuous latents, checked and in ArviZ."""
+"""`posterior`: draws for any Pyro model, checked and in ArviZ."""
 
 import math
-import time
+import sys
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
-from probgen.bayes import container, groups
-from probgen.bayes.density import Density
-from probgen.bayes.diagnostics import strain
-from probgen.bayes.effort import Result, settle
-from probgen.bayes.program import Program, seeded_program
+import torch
+
+from probgen.bayes import advice, planning, validity
+from probgen.bayes.budget import Budget
+from probgen.bayes.conflict import conflicts
+from probgen.bayes.evidence.allowance import LogEvidence
+from probgen.bayes.evidence.estimate import log_evidence
+from probgen.bayes.evidence.integrator import MAX_GROUP_SIZE, Integrator
+from probgen.bayes.evidence.leave_out import leave_one_group_out
+from probgen.bayes.export import container, groups
+from probgen.bayes.inference import METHODS, Inference, describe, infer
+from probgen.bayes.model.program import seeded_program
+from probgen.bayes.threads import threads_for
 from probgen.checks import positive, whole
-from probgen.maths.weights import log_mean
 
-# Data are called surprising below this chance, and a misfit if no replicate is as bad.
-SURPRISE = 1e-4
-LEAST_REPLICATES = 200
+MAX_RELIABLE_STDERR = 0.2
 
 
 def posterior(
@@ -24,6 +30,7 @@ def posterior(
     *args: Any,
     draws: int = 1000,
     chains: int = 4,
+    method: str = "auto",
     model_kwargs: Mapping[str, Any] | None = None,
     coords: container.Coords = None,
     dims: container.Dims = None,
@@ -31,75 +38,134 @@ def posterior(
     progress: bool = True,
     seed: int | None = None,
 ) -> Any:
-    """Draw from the posterior of `model(*args)` by tempered sequential Monte Carlo.
+    """Draw from the posterior of `model(*args)`, and estimate its evidence.
 
-    It raises its own effort until the chains agree, and warns if they never do, or if the data lie
-    far outside what a learned prior expects.
+    It runs until the chains have converged, and warns if they never do, or if the data lie far
+    outside what a learned prior expects. Ctrl-C returns the draws so far.
 
     Args:
-        model: A Pyro model, written for one draw at a time, with continuous latents.
+        model: A Pyro model, written for one draw at a time. Its latents may be discrete.
         draws: How many to return from each chain.
-        chains: The number of separate runs.
+        chains: The number of independent chains.
+        method: "hmc" for adaptive Hamiltonian Monte Carlo, "smc" for tempered sequential Monte
+            Carlo, or "auto", which takes HMC unless there are separate modes or no gradient.
         model_kwargs: Keyword arguments for the model.
         coords, dims: Labels and names for dims, as in ArviZ. Plates and columns name their own.
-        max_seconds: Stop after about this long, with the best result so far.
-        progress: Whether to show a progress line on standard error.
+        max_seconds: Go on for up to about this long, if the chains need it.
+        progress: Whether to show progress, and the method chosen, on standard error.
 
     Returns:
-        ArviZ's container. `sample_stats["log_marginal_likelihood"]` has each chain's log evidence,
-        and `posterior.attrs` the diagnostics.
+        ArviZ's container. `posterior.attrs` has the diagnostics and the log evidence.
     """
     draws, chains = whole("draws", draws, 4), whole("chains", chains)
+    if method not in METHODS:
+        raise ValueError(f'method must be "auto", "hmc" or "smc", got {method!r}.')
     seconds = math.inf if max_seconds is None else positive("max_seconds", max_seconds)
-    deadline = time.monotonic() + seconds
-    with seeded_program(model, args, model_kwargs, seed) as program:
-        density, labels = Density(program), container.Labels(program, coords, dims)
-        result = settle(density, chains, draws, deadline, progress)
-        density.validate(result.runs.u.flatten(0, 1))
-        latents = {site.name: result.values[site.name] for site in program.of("latent")}
-        found = groups.collect(density.batcher, latents)
-
-    faults, conflicts = result.faults(), _conflicts(program, result, found)
-    attrs = {
-        "inference_method": "smc",
-        "converged": int(not faults),
-        "r_hat": result.agreement.r_hat,
-        "ess": min(result.agreement.ess, chains * draws),
-        "log_evidence": float(log_mean(result.runs.log_evidence)),
-        "log_evidence_stderr": result.evidence_error,
-        "prior_conflict": "; ".join(conflicts),
-        "log_likelihood_note": found.left_out,
-        "particles": result.effort.particles,
-        "batched": int(density.batcher.way != "looped"),
-    }
-    if faults:
-        remedy = "Allow more max_seconds, or" if max_seconds else "Ask for more draws, or"
-        warnings.warn(
-            f"The chains do not agree, so do not trust these draws: {'; '.join(faults)}. {remedy} "
-            "make the posterior easier, with tighter priors or non-centred latents.",
-            stacklevel=2,
+    budget = Budget(seconds, progress=progress)
+    with budget.running(), seeded_program(model, args, model_kwargs, seed) as program:
+        labels, target = container.Labels(program, coords, dims), planning.plan(program)
+        exporting = min(budget.share(0.2), 0.2 + 12 * chains * draws * target.seconds_per_row)
+        with budget.keeping(exporting), threads_for(target):
+            with budget.keeping(budget.share(0.15)):
+                inference = infer(target, method, chains, draws, budget)
+                faults = advice.faults(inference, budget)
+            checks = _checks(inference, not faults, budget)
+        values, stats, batcher = (
+            inference.draws.values,
+            inference.draws.stats,
+            inference.target.batcher,
         )
-    if conflicts:
-        warnings.warn(
-            f"The data lie far outside what the prior expects: {'; '.join(conflicts)}. Check their "
-            "units and the noise's scale. A learned prior's tails are guesses.",
-            stacklevel=2,
-        )
-    stats = {"log_marginal_likelihood": result.runs.log_evidence, "lp": found.log_joint}
-    return container.build(labels, found.draws, stats, attrs)
+        attrs, finished = _attrs(inference) | checks.attrs, inference.draws.finished
+        del inference  # The unconstrained draws can be as large as the result.
+        budget.begin("simulating", 0)
+        found = groups.collect(program, batcher, values, checks.own, checks.by_group)
 
-
-def _conflicts(program: Program, result: Result, found: groups.Groups) -> list[str]:
-    """Say how the data disagree with a learned prior: by moving its noise, or by fitting badly."""
-    noises = [site for site in program.of("latent") if "noise_of" in site.infer]
-    if not noises or not result.runs.finished:
-        return []
-    conflicts = [
-        f"{site.infer['noise_of']!r} is pulled into its prior's tails (p = {chance:.0e})"
-        for site in noises
-        if (chance := strain(result.values[site.name], result.agreement.ess)) < SURPRISE
+    surprises = conflicts(program, found, attrs["ess"]) if finished else []
+    attrs |= {"prior_conflict": "; ".join(surprises), "prior_note": found.prior_note}
+    attrs["convergence_note"] = " ".join(faults)
+    if progress:
+        print(f"posterior: {attrs['method_note']}", file=sys.stderr)
+    messages = [
+        faults and f"Do not trust these draws. {' '.join(faults)}",
+        surprises
+        and f"The data lie far outside what the prior expects: {'; '.join(surprises)}. Check their "
+        "units and the noise's scale. A learned prior's tails are guesses.",
+        checks.warning,
+        attrs["batching_note"],
     ]
-    if found.log_joint.numel() >= LEAST_REPLICATES:
-        bad = (name for name, share in found.misfit.items() if share == 0)
-        conflicts += [f"no replicate of {name!r} fits as badly as the data" for name in bad]
-    return conflicts
+    for message in filter(None, messages):
+        warnings.warn(str(message), stacklevel=2)
+    stats |= {"log_marginal_likelihood": checks.by_chain, "lp": found.log_joint}
+    labels.kept = found.kept
+    return container.build(labels, found.draws, stats, attrs, checks.by_group)
+
+
+class _Checks(NamedTuple):
+    attrs: dict[str, Any]
+    warning: str
+    by_chain: torch.Tensor  # The log evidence.
+    own: dict[str, str]
+    by_group: container.ByGroup | None
+
+
+def _checks(inference: Inference, converged: bool, budget: Budget) -> _Checks:
+    """Do all that needs the unconstrained draws: validity, the evidence and groups' likelihoods."""
+    target, draws = inference.target, inference.draws
+    if draws.finished:
+        validity.check_parameters(target, draws.state)
+    undefined = validity.census(target, draws.state)
+
+    @cache
+    def integrator() -> Integrator | None:
+        fits = target.groups is not None and target.groups.size <= MAX_GROUP_SIZE
+        return Integrator(target, draws.state.u) if fits and len(draws.state.u) > 20 else None
+
+    evidence, note = log_evidence(target, draws, integrator, budget), ""
+    if undefined.near:
+        evidence = "The model is undefined close to its posterior, so it has no evidence."
+    if isinstance(evidence, str):
+        nothing = torch.full((draws.diagnostics.chains,), math.nan)
+        evidence, note = LogEvidence(math.nan, math.nan, nothing, ""), evidence
+    converged = converged and not undefined.near
+    reliable = converged and not undefined.large and evidence.stderr <= MAX_RELIABLE_STDERR
+
+    own = groups.own_latents(target.program, draws.values)
+    by_group = leave_one_group_out(target, draws, integrator, own, budget)
+    if isinstance(by_group, str):
+        notes, found = [*groups.left_out(own), by_group], None
+    else:
+        replaced = dict.fromkeys(by_group.sites if by_group.pointwise else (), "")
+        notes = groups.left_out({name: v for name, v in own.items() if name not in replaced})
+        own, found = own | replaced, by_group
+        where = "log_likelihood" if by_group.pointwise else "group_log_likelihood"
+        notes.append(f"{where} has each {by_group.plate!r} with its own latents integrated out.")
+    attrs = {
+        "converged": int(converged),
+        "log_evidence": evidence.value,
+        "log_evidence_stderr": evidence.stderr,
+        "evidence_reliable": int(reliable),
+        "evidence_note": note or f"By {evidence.method}.",
+        "log_likelihood_note": " ".join(filter(None, notes)),
+        "undefined_note": undefined.note,
+    }
+    if found is not None:
+        attrs["group_log_likelihood_stderr"] = found.stderr
+    warning = undefined.large * f"{undefined.note} Give the latents priors on which it is defined."
+    return _Checks(attrs, warning, evidence.by_chain, own, found)
+
+
+def _attrs(inference: Inference) -> dict[str, Any]:
+    draws, batcher = inference.draws, inference.target.marginal_batcher
+    diagnostics, n = draws.diagnostics, len(draws.state.u)
+    return {
+        "inference_method": inference.method,
+        "method_note": describe(inference),
+        "r_hat": diagnostics.r_hat,
+        "ess": min(diagnostics.ess_bulk, n),
+        "ess_tail": min(diagnostics.ess_tail, n),
+        "divergences": draws.divergences,
+        "batched": int(not batcher.looped),
+        "batching_note": batcher.looped
+        * f"The model ran one draw at a time, which is about a hundred times slower, since "
+        f"{batcher.reason}. Use torch.where for branches, and torch for NumPy.",
+    }

@@ -1,5 +1,6 @@
 """Calling a network, the user's or ours, on inputs with any batch shape."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -39,7 +40,7 @@ def call(
     result = network(*args)
 
     outputs = result if isinstance(result, tuple | list) else (result,)
-    expected = (batch.numel(), *shape)
+    expected = (math.prod(batch), *shape)
     found = [tuple(v.shape) if isinstance(v, Tensor) else type(v).__name__ for v in outputs]
     if found != [expected] * (1 + pair):
         names = "(prediction, variance)" if t is not None else "(mean, logvar)"

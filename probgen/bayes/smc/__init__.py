@@ -1,1 +1,1 @@
-"""Tempered sequential Monte Carlo over flat vectors. It knows nothing of Pyro."""
+"""Tempered sequential Monte Carlo, for separate modes and for densities with no gradient."""

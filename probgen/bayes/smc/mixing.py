@@ -5,64 +5,73 @@ import math
 import torch
 from torch import Tensor
 
-from probgen.bayes.smc.moves import CrankNicolson, Hamiltonian, Move
-from probgen.bayes.smc.particles import Particles, Target
+from probgen.bayes.budget import Budget
+from probgen.bayes.kernels.state import State
+from probgen.bayes.smc.moves import CrankNicolson, Hamiltonian, Jump, Move, Tempered
+from probgen.bayes.target import Target
 
-MOST_CALLS = 4
-MOST_LEAPFROGS = 24
+MAX_CALLS = 4
+MAX_LEAPFROGS = 24
 
 
 class Mixer:
     """Moves a population until it has forgotten where it was, or has stopped forgetting.
 
     Attributes:
-        patience: How many times over to forget.
+        n_moves: How many times over to forget.
         gains: How far each move took the particles for its cost, when it was last made.
     """
 
-    def __init__(self, target: Target, patience: int) -> None:
-        self.patience, self.calls = patience, 0
-        self.moves: list[Move] = [CrankNicolson(target)]
+    def __init__(self, target: Target, n_moves: int) -> None:
+        self.n_moves, self.calls = n_moves, 0
+        self.moves: list[Move] = [CrankNicolson(target.dim)]
+        if target.dim <= Jump.MAX_DIM:
+            self.moves.append(Jump(target.dim))
         if target.differentiable:
-            self.moves.append(Hamiltonian(target, MOST_LEAPFROGS * patience))
+            self.moves.append(Hamiltonian(target.dim, MAX_LEAPFROGS * n_moves))
         self.gains = dict.fromkeys(self.moves, math.inf)
+        self.last = dict.fromkeys(self.moves, 0)
         self.fitted: set[Move] = set()
 
     def refit(self) -> None:
         """Have the moves look at the population again before they are next made."""
         self.fitted.clear()
 
-    def __call__(self, particles: Particles, beta: float, memory: float) -> Particles:
+    def __call__(self, density: Tempered, particles: State, memory: float, budget: Budget) -> State:
         """Move until no coordinate's correlation with its start is above `memory`."""
         start, left = _features(particles), [1.0]
         now = start
-        for turn in range(1, MOST_CALLS * self.patience + 1):
+        for turn in range(1, MAX_CALLS * self.n_moves + 1):
+            if budget.expired:
+                break
             move = self._next()
             if move not in self.fitted:
-                particles = move.fit(particles, beta)
+                particles = move.fit(density, particles)
                 self.fitted.add(move)
-            particles, before = move(particles, beta), now
+            particles, before = move(density, particles), now
             now = _features(particles)
             self.gains[move] = (1 - _correlation(before, now)) / move.cost
             if self.gains[move] < max(self.gains.values()) / 2:
                 continue  # Only a trial, which says nothing about what is left to forget.
             left.append(_correlation(start, now))
             stalled = len(left) > 2 and left[-1] > 0.9 * left[-2]
-            if left[-1] < memory**self.patience or (stalled and turn > self.patience):
+            if left[-1] < memory**self.n_moves or (stalled and turn > self.n_moves):
                 break
         return particles
 
     def _next(self) -> Move:
-        """Return the move that pays best, but now and then the other, whose time may have come."""
+        """Return the move that pays best, but now and then another, whose time may have come."""
         self.calls += 1
         best, *others = sorted(self.moves, key=lambda move: -self.gains[move])
-        due = others and self.calls % (3 if others[0].cost < best.cost else 8) == 0
-        return others[0] if due else best
+        due = (m for m in others if self.calls - self.last[m] >= (4 if m.cost < best.cost else 8))
+        move = best if self.gains[best] == math.inf else next(due, best)
+        self.last[move] = self.calls
+        return move
 
 
-def _features(particles: Particles) -> Tensor:
+def _features(particles: State) -> Tensor:
     """Return the coordinates and the likelihood, with their tails drawn in, and standardised."""
-    rows = torch.cat([particles.u, particles.likelihood[:, None]], 1)
+    rows = torch.cat([particles.u, particles.parts[:, 1:]], 1)
     rows = rows[:: math.ceil(len(rows) / 2048)]
     rows = rows - rows.median(0).values
     rows = (rows / (3 * rows.abs().median(0).values + 1e-300)).tanh()

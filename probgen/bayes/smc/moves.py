@@ -1,4 +1,4 @@
-"""Metropolis moves of a whole population, which leave prior * likelihood^beta as it is.
+"""Metropolis moves of a whole population, which leave reference * likelihood^beta as it is.
 
 Each half of the population is moved by a kernel fitted to the other half. Fitted to itself, a
 small population would shrink. Every particle draws its own step size, so that some steps suit the
@@ -7,14 +7,60 @@ narrow places and some the wide ones.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from probgen.bayes.smc import geometry
-from probgen.bayes.smc.geometry import Factor
-from probgen.bayes.smc.particles import Particles, Target
+from probgen.bayes.kernels import metric as metrics
+from probgen.bayes.kernels import proposal
+from probgen.bayes.kernels.hmc import hmc
+from probgen.bayes.kernels.independence import crank_nicolson, jump
+from probgen.bayes.kernels.metric import Metric
+from probgen.bayes.kernels.state import State
+from probgen.bayes.target import FORWARD, Target
+
+
+class Tempered:
+    """The density at one beta. A state's parts are the log reference and the log-likelihood."""
+
+    def __init__(self, target: Target, beta: float) -> None:
+        self.target, self.beta = target, target.joint.zeros() + beta
+
+    def state(self, u: Tensor, codes: Tensor, *, gradient: bool = False) -> State:
+        return self.target.state(u, codes, gradient=gradient, beta=self.beta)
+
+    def gradient(self, u: Tensor, codes: Tensor) -> Tensor:
+        return self.target.evaluate(u, codes, ("gradient",), self.beta)["gradient"]
+
+    def adopt(self, state: State) -> State:
+        """Return a state of another beta as it is at this one."""
+        log_p = state.parts[:, 0] + self.beta * state.parts[:, 1]
+        return state._replace(log_p=log_p, gradient=None)
+
+    def with_gradient(self, state: State) -> State:
+        return self.state(state.u, state.codes, gradient=True) if state.gradient is None else state
+
+
+class Halves:
+    """Two metrics or two proposals as one: the first for the first half of the rows."""
+
+    def __init__(self, parts: list[Any]) -> None:
+        self.parts = parts
+
+    @classmethod
+    def crossed(cls, fit: Any, *columns: Tensor) -> Self:
+        return cls(list(map(fit, *(v.tensor_split(2)[::-1] for v in columns))))
+
+    def sample(self, n: int) -> Tensor:
+        return torch.cat([part.sample(n // 2) for part in self.parts])
+
+    def __getattr__(self, method: str) -> Any:
+        def call(rows: Tensor) -> Tensor:
+            halves = zip(self.parts, rows.tensor_split(2), strict=True)
+            return torch.cat([getattr(part, method)(half) for part, half in halves])
+
+        return call
 
 
 class Move(ABC):
@@ -24,101 +70,82 @@ class Move(ABC):
         cost: That of the latest call, in evaluations of the density with its gradient.
     """
 
-    acceptance: float  # What the step size is tuned for.
-    factors: list[Factor]
+    fitted: Any
 
-    def __init__(self, target: Target) -> None:
-        self.target, self.step, self.cost = target, target.dim**-0.25, 1.0
+    def __init__(self, dim: int) -> None:
+        self.step, self.cost = dim**-0.25, 1.0
 
     @abstractmethod
-    def fit(self, particles: Particles, beta: float) -> Particles:
+    def fit(self, density: Tempered, state: State) -> State:
         """Take on the population's shape. Returns it, with any gradient that this needed."""
 
     @abstractmethod
-    def __call__(self, particles: Particles, beta: float) -> Particles: ...
+    def __call__(self, density: Tempered, state: State) -> State: ...
 
-    def _accept(self, old: Particles, new: Particles, log_ratio: Tensor) -> Particles:
-        chance = log_ratio.nan_to_num(-math.inf).clamp(max=0).exp()
-        self.step = min(1.5, self.step * math.exp(1.5 * (float(chance.mean()) - self.acceptance)))
-        return old.replaced(torch.rand_like(chance) < chance, new)
+    def _steps(self, state: State, jitter: float) -> Tensor:
+        return self.step * (jitter * torch.randn_like(state.u[:, :1])).exp()
 
-    def _by_half(self, method: Callable[[Factor, Tensor], Tensor], rows: Tensor) -> Tensor:
-        halves = zip(self.factors, rows.tensor_split(2), strict=True)
-        return torch.cat([method(factor, half) for factor, half in halves])
+    def _tune(self, acceptance: Tensor, aim: float) -> None:
+        self.step = min(1.5, self.step * math.exp(1.5 * (float(acceptance.mean()) - aim)))
 
 
 class CrankNicolson(Move):
-    """Steps that preserve a Student t fitted to the population (Kamatani, 2018).
+    """Steps that preserve a Student t fitted to the population. They need no gradient."""
 
-    They need no gradient. The longest are independent draws, which can cross between modes.
-    """
-
-    acceptance = 0.3
-    FREEDOM = 6
     REPEATS = 4
 
-    def fit(self, particles: Particles, beta: float) -> Particles:
-        halves = particles.u.tensor_split(2)
-        centres, factors = zip(*map(geometry.spread, halves[::-1]), strict=True)
-        self.centre = torch.cat([c.expand_as(h) for c, h in zip(centres, halves, strict=True)])
-        self.factors = list(factors)
-        return particles
+    def fit(self, density: Tempered, state: State) -> State:
+        rows, centres = zip(*map(metrics.centred, state.u.tensor_split(2)[::-1]), strict=True)
+        self.centre = torch.stack(centres).repeat_interleave(len(state.u) // 2, 0)
+        self.fitted, self.cost = Halves(list(map(metrics.spread, rows))), FORWARD * self.REPEATS
+        return state
 
-    def __call__(self, particles: Particles, beta: float) -> Particles:
-        power = (self.target.dim + self.FREEDOM) / 2
+    def __call__(self, density: Tempered, state: State) -> State:
         for _ in range(self.REPEATS):
-            z = self._by_half(Factor.inverse, particles.u - self.centre)
-            radius = self.FREEDOM + z.square().sum(1, keepdim=True)
-            width = torch.distributions.Gamma(power, radius / 2, False).sample().rsqrt()
-            step = (self.step * (0.7 * torch.randn_like(width)).exp()).clamp(max=1)
-            z = (1 - step**2).sqrt() * z + step * width * torch.randn_like(z)
-            new = self.target.evaluate(self.centre + self._by_half(Factor.times, z))
-            back = power * ((self.FREEDOM + z.square().sum(1)) / radius[:, 0]).log()
-            particles = self._accept(
-                particles, new, new.density(beta) - particles.density(beta) + back
-            )
-        self.cost = 0.4 * self.REPEATS
-        return particles
+            steps = self._steps(state, 0.7).clamp(max=1)
+            state, acceptance = crank_nicolson(density, state, self.centre, self.fitted, steps)
+            self._tune(acceptance, 0.3)
+        return state
+
+
+class Jump(Move):
+    """Independent draws of a mixture fitted to the population, which even out its modes."""
+
+    REPEATS, COMPONENTS, MAX_DIM = 4, 12, 32
+
+    def fit(self, density: Tempered, state: State) -> State:
+        def fit(u: Tensor) -> proposal.Proposal:  # Shuffled, so that every part has every mode.
+            return proposal.fit(u[torch.randperm(len(u))][:, None], self.COMPONENTS)
+
+        self.fitted, self.cost = Halves.crossed(fit, state.u), FORWARD * self.REPEATS
+        return state
+
+    def __call__(self, density: Tempered, state: State) -> State:
+        for _ in range(self.REPEATS):
+            state, _ = jump(density, state, self.fitted)
+        return state
 
 
 class Hamiltonian(Move):
-    """A quarter of an orbit, were the target the Gaussian that the metric describes."""
+    """HMC with trajectory length pi/2 in the whitened metric."""
 
-    acceptance = 0.7
+    def __init__(self, dim: int, max_leapfrogs: int) -> None:
+        super().__init__(dim)
+        self.max_leapfrogs = max_leapfrogs
 
-    def __init__(self, target: Target, most_steps: int) -> None:
-        super().__init__(target)
-        self.most_steps = most_steps
+    def fit(self, density: Tempered, state: State) -> State:
+        def fit(u: Tensor, gradient: Tensor) -> Metric:
+            return metrics.fit(metrics.centred(u)[0], metrics.centred(gradient)[0])
 
-    def fit(self, particles: Particles, beta: float) -> Particles:
-        particles = self._with_gradient(particles, beta)
-        assert particles.gradient is not None
-        halves = (v.tensor_split(2)[::-1] for v in (particles.u, particles.gradient))
-        self.factors = list(map(geometry.metric, *halves))
-        z = self._by_half(Factor.inverse, particles.u - particles.u.median(0).values)
+        state = density.with_gradient(state)
+        assert state.gradient is not None
+        self.fitted = Halves.crossed(fit, state.u, state.gradient)
+        z = self.fitted.inverse(state.u - state.u.median(0).values)
         self.length = math.pi / 2 * float((z.abs().median(0).values / 0.6745).quantile(0.9))
-        return particles
+        return state
 
-    def __call__(self, particles: Particles, beta: float) -> Particles:
-        new = particles = self._with_gradient(particles, beta)
-        steps = max(1, min(self.most_steps, round(self.length / self.step)))
-        step = self.step * (0.3 * torch.randn_like(particles.u[:, :1])).exp()
-        first = momentum = torch.randn_like(particles.u)
-        for i in range(steps):
-            momentum = momentum + (step if i else step / 2) * self._force(new)
-            new = self.target.evaluate(new.u + step * self._by_half(Factor.times, momentum), beta)
-        momentum = momentum + step / 2 * self._force(new)
-        kinetic = (first.square() - momentum.square()).sum(1) / 2
-        self.cost = steps
-        return self._accept(particles, new, new.density(beta) - particles.density(beta) + kinetic)
-
-    def _force(self, particles: Particles) -> Tensor:
-        """Return the gradient, capped so that a cliff cannot throw a particle far away."""
-        assert particles.gradient is not None
-        force = self._by_half(Factor.transposed, particles.gradient)
-        most = 10 * math.sqrt(self.target.dim) / min(self.step, 1)
-        return force * (most / force.norm(dim=1, keepdim=True)).clamp(max=1)
-
-    def _with_gradient(self, particles: Particles, beta: float) -> Particles:
-        missing = particles.gradient is None
-        return self.target.evaluate(particles.u, beta) if missing else particles
+    def __call__(self, density: Tempered, state: State) -> State:
+        self.cost = leapfrogs = max(1, min(self.max_leapfrogs, round(self.length / self.step)))
+        state, info = hmc(density, state, self.fitted, self._steps(state, 0.3), leapfrogs)
+        self._tune(info.acceptance, 0.7)
+        return state

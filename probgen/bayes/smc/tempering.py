@@ -1,106 +1,99 @@
 """From the prior to the posterior through prior * likelihood^beta, as beta goes from 0 to 1.
 
-Several runs go side by side. Each weighs and resamples only its own particles; they share the
-values of beta and the tuning of the moves.
+Several chains go side by side. Each weighs and resamples only its own particles; they share the
+values of beta and the tuning of the moves. A prior with no sampler has a reference in its place.
 """
 
 import math
-import time
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from probgen.bayes import starts
+from probgen.bayes.budget import Budget
+from probgen.bayes.kernels.state import State
+from probgen.bayes.recentring import recentre
 from probgen.bayes.smc.mixing import Mixer
-from probgen.bayes.smc.particles import Particles, Target
-from probgen.maths.weights import effective_size, log_mean, resample
+from probgen.bayes.smc.moves import Tempered
+from probgen.bayes.target import Target
+from probgen.maths.weights import effective_size, resample
 
-# Each rise of beta leaves this share of the particles effective.
-KEPT = 0.6
-MOST_STAGES = 2000
-MOST_STARTS = 64
+KEPT = 0.6  # Each rise of beta leaves this share of the particles effective.
+MAX_STAGES = 2000
+MAX_STARTS = 64
 # The correlation with its last place that a particle may keep: on the way, and between draws.
 MEMORY, LAST_MEMORY = 0.75, 0.5
 
 
 class Effort(NamedTuple):
-    particles: int  # In each run.
-    patience: int
-
-
-class Runs(NamedTuple):
-    """Draws and evidence, with the runs first.
-
-    Draws of common descent lie side by side, so that their likeness shows as autocorrelation.
-    """
-
-    u: Tensor  # (runs, draws, D)
-    likelihood: Tensor  # (runs, draws)
-    log_evidence: Tensor  # (runs,)
-    least_variance: float  # That of one log evidence, had the moves mixed perfectly.
-    lag: float  # How much higher it is by a bridge, which also asks the particles after they move.
-    stages: int
-    finished: bool  # Or else it was cut short, and the last moves were left out.
+    particles: int  # In each chain; an even number.
+    n_moves: int
 
 
 def temper(
-    target: Target,
-    runs: int,
-    draws: int,
-    effort: Effort,
-    deadline: float,
-    report: Callable[[float], None],
-) -> Runs:
-    """Run SMC, and tell `report` of each new beta. Past the deadline, end as soon as can be."""
-    n, mixer = effort.particles, Mixer(target, effort.patience)
-    particles, log_evidence = _start(target, runs, n)
-    beta, variance, lag, stages, finished = 0.0, 0.0, 0.0, 0, True
-    while beta < 1:
-        stages += 1
-        finished = stages < MOST_STAGES and time.monotonic() < deadline
-        likelihood = particles.likelihood.view(runs, n)
+    target: Target, chains: int, draws: int, effort: Effort, budget: Budget
+) -> tuple[State, bool]:
+    """Return draws, chain after chain, and whether the tempering was finished in time.
+
+    Draws of common descent lie side by side, so that their likeness shows as autocorrelation.
+    """
+    n, mixer = effort.particles, Mixer(target, effort.n_moves)
+    target.joint.summaries = {name: 0 * v for name, v in target.joint.summaries.items()}
+    particles, beta, lowest = _start(target, chains, n), 0.0, 1.0
+    budget.begin(f"tempering {chains} x {n} particles", 100)
+    for stage in range(1, MAX_STAGES + 1):
+        finished = stage < MAX_STAGES and not budget.expired
+        likelihood = particles.parts[:, 1].view(chains, n)
         following = _next_beta(likelihood, beta) if finished else 1.0
         rise, beta = following - beta, following
-        log_weights = rise * likelihood
-        log_evidence = log_evidence + log_mean(log_weights)
-        variance += float((1 / effective_size(log_weights) - 1 / n).mean())
-        particles = _resampled(particles, log_weights, n if beta < 1 else min(n, max(draws, 32)))
-        report(beta)
+        lowest = min(lowest, beta / 2)
+        size = n if beta < 1 else min(n, max(draws + draws % 2, 32))
+        density = Tempered(target, beta)
+        particles = density.adopt(_resampled(particles, rise * likelihood, size))
+        budget.reach(100 - int(100 * math.log(beta) / math.log(lowest)))
         if finished:
             mixer.refit()
-            particles = mixer(particles, beta, MEMORY)
-        back = -rise * particles.likelihood.view(runs, -1)
-        bridge = log_mean(log_weights / 2) - log_mean(back / 2)
-        lag += float((bridge - log_mean(log_weights)).mean())
+            particles = mixer(density, _recentred(density, particles), MEMORY, budget)
+        if beta == 1:
+            break
 
-    states = []
-    for turn in range(math.ceil(draws * runs / len(particles.u))):
-        if finished := finished and time.monotonic() < deadline:
-            if turn in (0, 2, 8):
-                mixer.refit()
-            particles = mixer(particles, 1.0, LAST_MEMORY)
-        states.append(torch.cat([particles.u, particles.likelihood[:, None]], 1))
-        report(1.0)
-    found = torch.stack(states, 1).view(runs, -1, target.dim + 1)
-    found = found[:, torch.arange(draws, device=found.device) * found.shape[1] // draws]
-    return Runs(found[..., :-1], found[..., -1], log_evidence, variance, lag, stages, finished)
+    states, sweeps = list[State](), math.ceil(draws * chains / len(particles.u))
+    budget.begin("sampling", sweeps)
+    while len(states) < sweeps and not (states and budget.expired):
+        if len(states) in (0, 2, 8):
+            mixer.refit()
+        particles = mixer(density, particles, LAST_MEMORY, budget)
+        states.append(particles._replace(parts=particles.parts[:, :0], gradient=None))
+        budget.advance()
+    fields = (torch.stack(v, 1).flatten(0, 1) for v in zip(*(s[:4] for s in states), strict=True))
+    found, per_chain = State(*fields), len(states) * size
+    kept = min(draws, per_chain)
+    places = torch.arange(kept) * per_chain // kept + per_chain * torch.arange(chains)[:, None]
+    return found.take(places.flatten()), finished
 
 
-def _start(target: Target, runs: int, n: int) -> tuple[Particles, Tensor]:
-    """Return draws of the prior at which the likelihood is not zero, and the log of their share."""
-    batches, found = list[Particles](), torch.zeros(())
-    while len(batches) < MOST_STARTS and found.min() < n / 4:
-        batches.append(target.evaluate(target.draw(runs * n)))
-        found = batches[-1].likelihood.view(runs, n).isfinite().sum(1).cpu() + found
-        if len(batches) == MOST_STARTS // 8 and found.sum() == 0:
+def _start(target: Target, chains: int, n: int) -> State:
+    """Return draws of the reference at which the likelihood is not zero."""
+    density, batches, found = Tempered(target, 1), list[State](), torch.zeros(())
+    while len(batches) < MAX_STARTS and found.min() < n / 4:
+        batches.append(density.state(*target.draw(chains * n)))
+        found = batches[-1].parts.isfinite().all(1).view(chains, n).sum(1).cpu() + found
+        if len(batches) == MAX_STARTS // 8 and found.sum() == 0:
             break
     if found.min() == 0:
-        raise ValueError(target.explain(batches[0].u[:256]))
-    parts = zip(*(batch[:3] for batch in batches), strict=True)
-    pool = Particles(*(torch.stack(v, 1).flatten(0, 1) for v in parts))
-    log_weights = pool.likelihood.view(runs, -1).isfinite().double().log()
-    return _resampled(pool, log_weights, n), log_mean(log_weights)
+        raise starts.no_density(target, batches[0].u, batches[0].codes)
+    fields = zip(*(batch[:4] for batch in batches), strict=True)
+    pool = State(*(torch.stack(v, 1).flatten(0, 1) for v in fields))
+    return _resampled(pool, pool.parts.isfinite().all(1).view(chains, -1).double().log(), n)
+
+
+def _recentred(density: Tempered, particles: State) -> State:
+    target, (u, codes, *_) = density.target, particles
+    if not target.joint.summaries or not target.differentiable:
+        return particles
+    fitted = torch.arange(0, len(u), math.ceil(len(u) / 256))
+    return density.state(recentre(target, u, codes, fitted, float(density.beta)), codes)
 
 
 def _next_beta(likelihood: Tensor, beta: float) -> float:
@@ -116,7 +109,7 @@ def _next_beta(likelihood: Tensor, beta: float) -> float:
     return beta + math.exp(low)
 
 
-def _resampled(particles: Particles, log_weights: Tensor, n: int) -> Particles:
-    runs, size = log_weights.shape
-    first = size * torch.arange(runs, device=log_weights.device)[:, None]
+def _resampled(particles: State, log_weights: Tensor, n: int) -> State:
+    chains, size = log_weights.shape
+    first = size * torch.arange(chains, device=log_weights.device)[:, None]
     return particles.take((first + resample(log_weights, n)).flatten())

@@ -1,22 +1,23 @@
 """A user's Pyro model with its arguments, as a function of the values of its sites."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import pyro
 import torch
 from pyro import poutine
-from pyro.distributions import ImproperUniform
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
-from probgen.bayes.sites import Site
+from probgen.bayes.model import coordinates
+from probgen.bayes.model.rewrites import native, rewritten
+from probgen.bayes.model.sites import Site
+from probgen.bayes.model.tape import Values
 from probgen.chains.chain import Chain
 from probgen.seeding import seeded
 
-Values = dict[str, Tensor]
 # Returns a site's value, or None to leave it to Pyro.
 Chooser = Callable[[Site], Tensor | None]
 
@@ -26,8 +27,7 @@ class Program:
 
     Attributes:
         sites: Those of that run, by name.
-        generators: For the noise site of each learned prior whose context is not latent, its map
-            and that context.
+        dtypes: The precision that each has when the model is left to itself.
         data: Values that take the place of the observations among the arguments.
     """
 
@@ -41,30 +41,23 @@ class Program:
             )
         self.call = lambda: model(*args, **(kwargs or {}))
         self.data: Values = {}
-        first = self._run(lambda site: None, {}, validate=False)
-        self.sites, self.generators = first.sites, first.generators
-        if any(context is not None for _, context in self.generators.values()):
-            again = self._run(lambda site: None, {}, validate=False).generators
-            self.generators = {
-                name: (generate, context)
-                for name, (generate, context) in first.generators.items()
-                if name in again and _same(context, again[name][1])
-            }
-        for site in self.of("observed"):
-            _check_observation(site)
+        plain = _Recorder(_any_value, {})
+        with suppress(RuntimeError):  # As when a matrix is singular in float32 alone.
+            self._run(plain)
+        with rewritten():
+            self.sites = self._run(_Recorder(_any_value, {}))
+            for site in self.of("observed"):
+                _check_observation(site)
+        self.dtypes = {
+            name: getattr(plain.sites.get(name), "value", _usual(site.value)).dtype
+            for name, site in self.sites.items()
+        }
 
     def of(self, *kinds: str) -> list[Site]:
         return [site for site in self.sites.values() if site.kind in kinds]
 
-    def run(
-        self, choose: Chooser, generated: Values | None = None, *, validate: bool = False
-    ) -> dict[str, Site]:
-        """Run the model once, and return its sites.
-
-        Args:
-            generated: What `generators` make of this run's noise, if it is known already.
-            validate: Whether Pyro checks the distributions' parameters.
-        """
+    def run(self, choose: Chooser) -> dict[str, Site]:
+        """Run the model once, and return its sites in the order of the first run."""
 
         def checked(site: Site) -> Tensor | None:
             first = self.sites.get(site.name)
@@ -72,17 +65,19 @@ class Program:
                 raise _varying(site.name)
             return choose(site)
 
-        known = {name: (x, self.generators[name][1]) for name, x in (generated or {}).items()}
-        sites = self._run(checked, known, validate).sites
-        if len(sites) < len(self.sites):
-            raise _varying(next(name for name in self.sites if name not in sites))
-        return sites
+        sites = self._run(_Recorder(checked, self.data))
+        if missing := self.sites.keys() - sites.keys():
+            raise _varying(min(missing))
+        return {name: sites[name] for name in self.sites}
 
-    def _run(self, choose: Chooser, known: dict[str, Any], validate: bool) -> "_Recorder":
-        recorder = _Recorder(choose, self.data, known)
-        with poutine.block(), pyro.validation_enabled(validate), recorder:
+    def any_run(self) -> dict[str, Site]:
+        """Run the model at fresh values of its latents."""
+        return self.run(_any_value)
+
+    def _run(self, recorder: "_Recorder") -> dict[str, Site]:
+        with poutine.block(), recorder:
             self.call()
-        return recorder
+        return recorder.sites
 
 
 @contextmanager
@@ -100,10 +95,9 @@ def seeded_program(
 
 
 class _Recorder(Messenger):
-    def __init__(self, choose: Chooser, data: Values, known: dict[str, Any]) -> None:
-        self.choose, self.data, self.known = choose, data, known
+    def __init__(self, choose: Chooser, data: Values) -> None:
+        self.choose, self.data = choose, data
         self.sites: dict[str, Site] = {}
-        self.generators: dict[str, Any] = {}
 
     def _pyro_sample(self, message: Any) -> None:
         name = message["name"]
@@ -118,8 +112,6 @@ class _Recorder(Messenger):
         if name in self.sites:
             raise ValueError(f"The model has two sites named {name!r}. Give each its own name.")
         site = self.sites[name] = Site(message)
-        if site.kind == "latent" and isinstance(site.base, ImproperUniform):
-            raise ValueError(f"The site {name!r} has an improper prior. Give it a proper one.")
         if message["value"] is not None:
             site.value = self.data.get(name, message["value"])
             if not isinstance(site.value, Tensor):
@@ -136,19 +128,19 @@ class _Recorder(Messenger):
             self.sites[message["name"]].value = message["value"]
 
     def _pyro_generate(self, message: Any) -> None:
-        name, (generate, _, context) = message["name"], message["args"]
-        self.generators[name] = generate, context
-        if name in self.known:
-            x, assumed = self.known[name]
-            if _same(context, assumed):
-                message["value"] = x
+        with native():
+            message["value"] = message["fn"](*message["args"], **message["kwargs"])
 
 
-def _same(context: Tensor | None, other: Tensor) -> bool:
-    try:
-        return context is None or torch.equal(context, other)
-    except RuntimeError:  # It differs from draw to draw under vmap.
-        return False
+def _any_value(site: Site) -> Tensor | None:
+    """Draw a latent, even one whose prior has no sampler."""
+    if site.kind != "latent" or site.discrete:
+        return None
+    return coordinates.constrain(site, coordinates.draw(site))
+
+
+def _usual(value: Tensor) -> Tensor:
+    return value.to(torch.get_default_dtype()) if value.is_floating_point() else value
 
 
 def _shape(site: Site) -> tuple[Any, ...]:

@@ -14,10 +14,11 @@ from torch import Tensor
 
 from probgen.algorithms.likelihood.estimate import BAD_K
 from probgen.algorithms.likelihood.importance import summary
-from probgen.bayes import container, groups
-from probgen.bayes.batching import Batcher
-from probgen.bayes.program import Program, Values, seeded_program
-from probgen.bayes.sites import Site
+from probgen.bayes.export import container, enumerated, groups
+from probgen.bayes.export.simulation import batcher_of, simulate
+from probgen.bayes.model.program import Program, seeded_program
+from probgen.bayes.model.sites import Site
+from probgen.bayes.model.tape import Values
 from probgen.checks import whole
 
 
@@ -50,12 +51,22 @@ def to_arviz(
             guide = fit
             if isinstance(fit, AutoLaplaceApproximation):  # By itself it is only the mode.
                 guide = fit.laplace_approximation(*args, **(model_kwargs or {}))
-            latents, log_q = _of_guide(lambda: guide(*args, **(model_kwargs or {})), draws)
+            latents, log_q = _of_guide(program, lambda: guide(*args, **(model_kwargs or {})), draws)
             stats = {}
-        found = groups.collect(Batcher(program), _matched(program, latents))
-    attrs: dict[str, Any] = {"inference_method": "mcmc", "log_likelihood_note": found.left_out}
-    if log_q is not None:
-        attrs |= {"inference_method": "variational", "pareto_k": _judge(found.log_joint[0], log_q)}
+        latents, summed = _matched(program, latents)
+        values = latents | (enumerated.completed(program, latents, summed) if summed else {})
+        own = groups.own_latents(program, values)
+        found = groups.collect(program, batcher_of(program), values, own)
+        notes = groups.left_out(own) + ["probgen.posterior integrates it out."] * bool(own)
+        attrs: dict[str, Any] = {
+            "inference_method": "mcmc",
+            "log_likelihood_note": " ".join(notes),
+            "prior_note": found.prior_note,
+        }
+        if log_q is not None:
+            log_p = enumerated.log_marginal(program, latents) if summed else found.log_joint
+            attrs |= {"inference_method": "variational", "pareto_k": _judge(log_p[0], log_q)}
+    labels.kept = found.kept
     return container.build(labels, found.draws, stats | {"lp": found.log_joint}, attrs)
 
 
@@ -86,8 +97,9 @@ def predict(
         if not set(program.sites) & set(known.data_vars):
             raise ValueError("No site of this model is in idata.posterior. Pass its own.")
         labels = container.Labels(program, coords, dims)
-        found = groups.simulate(Batcher(program), given, shape)["value"]
-    new = {name: values for name, values in found.items() if name not in given}
+        kinds = ("latent", "deterministic", "observed")
+        found = simulate(program, batcher_of(program), given, shape.numel(), kinds)
+    new = {name: v.unflatten(0, shape) for name, v in found.items() if name not in given}
     if not new:
         raise ValueError("Every site of the model is in idata.posterior: none is left to predict.")
     return container.build(labels, {"posterior_predictive": new}, {}, {})
@@ -107,28 +119,34 @@ def _of_mcmc(mcmc: MCMC) -> tuple[Values, Values]:
     return latents, {"diverging": diverging}
 
 
-def _of_guide(guide: Callable[[], Any], draws: int) -> tuple[Values, Tensor]:
+def _of_guide(program: Program, guide: Callable[[], Any], draws: int) -> tuple[Values, Tensor]:
     """Return one chain of a guide's sites, and its log density at each draw."""
+    # A Messenger guide runs the model, so its trace has the observations too.
+    others = {site.name for site in program.of("observed", "factor", "deterministic")}
     found, log_q = [], []
     with torch.no_grad(), poutine.block():
         for _ in range(whole("draws", draws, 25)):
             trace = poutine.util.prune_subsample_sites(poutine.trace(guide).get_trace())
             found.append({name: site["value"] for name, site in trace.iter_stochastic_nodes()})
-            log_q.append(float(trace.log_prob_sum()))
+            log_q.append(float(trace.log_prob_sum(lambda name, _: name not in others)))
     latents = {name: torch.stack([one[name] for one in found])[None] for name in found[0]}  # type: ignore[misc]
     return latents, torch.tensor(log_q, dtype=torch.float64)
 
 
-def _matched(program: Program, latents: Values) -> Values:
+def _matched(program: Program, latents: Values) -> tuple[Values, list[str]]:
+    """Return the draws of the model's latents, and the names of those that were enumerated."""
     sites = program.of("latent")
     if not sites:
         raise ValueError("The model has no latent site, so there is no posterior to export.")
-    if missing := [site.name for site in sites if site.name not in latents]:
-        raise ValueError(
-            f"The fit has no draws of the latent site {missing[0]!r}. Pass the arguments that the "
-            "model was fitted with. If the site was enumerated, sum it out in the model instead."
-        )
-    return {site.name: _shaped(site, latents[site.name]) for site in sites}
+    missing = [site for site in sites if site.name not in latents]
+    for site in missing:
+        if not site.fn.has_enumerate_support or len(missing) == len(sites):
+            raise ValueError(
+                f"The fit has no draws of the latent site {site.name!r}. Pass the model and the "
+                "arguments that were fitted."
+            )
+    given = {site.name: _shaped(site, latents[site.name]) for site in sites if site.name in latents}
+    return given, [site.name for site in missing]
 
 
 def _shaped(site: Site, draws: Tensor) -> Tensor:
@@ -139,7 +157,12 @@ def _shaped(site: Site, draws: Tensor) -> Tensor:
             f"arguments it has shape {tuple(site.value.shape)}. To predict for new members of its "
             "plate, delete it from a copy of idata.posterior, and it is drawn afresh."
         )
-    return draws.reshape(draws.shape[:2] + site.value.shape).to(site.value)
+    dtype = (
+        draws.dtype
+        if draws.is_floating_point() == site.value.is_floating_point()
+        else site.value.dtype
+    )
+    return draws.reshape(draws.shape[:2] + site.value.shape).to(site.value.device, dtype)
 
 
 def _judge(log_p: Tensor, log_q: Tensor) -> float:

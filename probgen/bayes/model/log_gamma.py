@@ -7,24 +7,22 @@ support than a float can tell. Going through the value would lose it.
 from typing import NamedTuple
 
 import torch
-from pyro.distributions import InverseGamma
 from torch import Tensor
 from torch.distributions import Beta, Dirichlet, Distribution, Gamma
 from torch.nn.functional import logsigmoid
 
 
 class LogGamma(NamedTuple):
-    """sign * log(g), for g ~ Gamma(a, rate)."""
+    """log(g), for g ~ Gamma(a, rate)."""
 
     a: Tensor
     rate: Tensor
-    sign: int
 
     def sample(self) -> Tensor:
-        return self.sign * (_log_gamma(self.a) - self.rate.log())
+        return _log_gamma(self.a) - self.rate.log()
 
     def log_prob(self, u: Tensor) -> Tensor:
-        scaled = self.sign * u + self.rate.log()
+        scaled = u + self.rate.log()
         return self.a * scaled - scaled.exp() - self.a.lgamma()
 
 
@@ -51,10 +49,8 @@ class LogitBeta(NamedTuple):
 
 def unconstrained(law: Distribution) -> LogGamma | LogitBeta | None:
     """Return the law of what `biject_to` maps onto this one, if it is of the family."""
-    if isinstance(law, Gamma | InverseGamma):
-        return LogGamma(
-            law.concentration.double(), law.rate.double(), 1 if isinstance(law, Gamma) else -1
-        )
+    if isinstance(law, Gamma):
+        return LogGamma(law.concentration.double(), law.rate.double())
     if isinstance(law, Beta):
         return LogitBeta(law.concentration1.double(), law.concentration0.double(), 0.0)
     if isinstance(law, Dirichlet):  # Each break of the stick is a beta, shifted to centre on 0.

@@ -3,14 +3,15 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from typing import Any
 
 import torch
-from pyro.distributions import Delta, MaskedDistribution, Unit
+from pyro.distributions import Delta, ImproperUniform, MaskedDistribution, Unit
 from torch import Tensor
-from torch.distributions import Independent, VonMises, biject_to, constraints
-from torch.distributions.transforms import Transform
+from torch.distributions import Independent
+from torch.linalg import LinAlgError
+
+from probgen.bayes.model.densities import log_density, sum_last
 
 
 class Site:
@@ -19,6 +20,8 @@ class Site:
     Attributes:
         kind: "latent", "observed", "factor" or "deterministic".
         base: The distribution of single cells, or of whole events if they are dependent.
+        plates: The names of the plates around it, by their dims.
+        turns: For each plate that a loop runs over, the turn in which the site lies.
         masks: Those that `base` was under, each aligned with its batch dims.
     """
 
@@ -28,6 +31,7 @@ class Site:
         self.name, self.fn, self.infer = message["name"], message["fn"], message["infer"]
         self.scale, self.mask = message["scale"], message["mask"]
         self.plates = {f.dim: f.name for f in message["cond_indep_stack"] if f.vectorized}
+        self.turns = {f.name: f.counter for f in message["cond_indep_stack"] if not f.vectorized}
         base, self.masks = self.fn, list[Tensor]()
         while isinstance(base, Independent | MaskedDistribution):
             if isinstance(base, MaskedDistribution):
@@ -44,20 +48,24 @@ class Site:
         else:
             self.kind = "observed" if message["is_observed"] else "latent"
 
-    @cached_property
-    def transform(self) -> Transform:
-        """The map from the real numbers onto a latent's support."""
-        circle = constraints.interval(-math.pi, math.pi)  # Its declared support is the whole line.
-        return biject_to(circle if isinstance(self.base, VonMises) else self.fn.support)
+    @property
+    def discrete(self) -> bool:
+        return self.base.support.is_discrete
+
+    @property
+    def flat(self) -> bool:
+        """Whether it is a latent with no normalised prior, in at least some cells."""
+        masked = bool(self.masks) or self.mask is False
+        return self.kind == "latent" and (masked or isinstance(self.base, ImproperUniform))
 
     @contextmanager
     def named(self) -> Iterator[None]:
         """Say which site it was, if torch refuses its values or its parameters."""
         try:
             yield
-        except NotImplementedError:
-            raise
         except RuntimeError as error:
+            if isinstance(error, NotImplementedError | LinAlgError) or is_out_of_memory(error):
+                raise
             raise ValueError(
                 f"At the site {self.name!r}: {error}. Check that its data are floats, and that its "
                 "parameters are valid at every draw of the prior."
@@ -66,9 +74,9 @@ class Site:
     def counted(self) -> Tensor | None:
         """Mark the cells that no mask hides. None if there is no mask."""
         masks = self.masks
-        if self.mask is not None:
-            mask = torch.as_tensor(self.mask)
-            masks = [*masks, mask.reshape(mask.shape + (1,) * self._summed)]
+        # A latent keeps its prior in the cells that poutine.mask hides, as obs_mask= needs.
+        if self.mask is not None and (self.kind != "latent" or self.mask is False):
+            masks = [*masks, self._by_cell(torch.as_tensor(self.mask))]
         return math.prod(m.to(self.value.device) for m in masks) > 0 if masks else None  # type: ignore[return-value]
 
     def cells(self) -> Tensor:
@@ -77,27 +85,46 @@ class Site:
         if counted is not None and value.is_floating_point():
             value = value.nan_to_num(1.0)  # A NaN would reach the gradient even from behind a mask.
         with self.named():
-            cells = self.base.log_prob(value)
-        support = getattr(self.base, "support", constraints.real)
-        if self.kind == "observed" and support is not constraints.real:
-            cells = torch.where(support.check(value), cells, -math.inf)
+            cells = log_density(self.base, value)
         return cells if counted is None else torch.where(counted, cells, 0)
 
-    def pointwise(self) -> Tensor:
-        """Return the log density of each observation: an entry of the plates, or else a cell."""
-        cells = self.cells()
-        return cells.sum(tuple(range(-self._summed, 0))) if self.plates and self._summed else cells
+    def observations(self, cells: Tensor) -> Tensor:
+        """Sum cells into observations: the entries of the plates, if there are any."""
+        return sum_last(cells, self._summed if self.plates else 0)
 
-    def log_prob(self) -> Tensor:
-        """Return the site's term of the model's log density, summed in float64."""
-        cells = self.cells()
-        if isinstance(self.scale, Tensor):
-            cells = cells * self.scale.reshape(self.scale.shape + (1,) * self._summed)
-        elif self.scale != 1:
-            cells = cells * self.scale
-        return cells.sum(dtype=torch.float64)
+    @property
+    def cell_shape(self) -> torch.Size:
+        """With no plate, one distribution may serve many observed values."""
+        observed = self.value.shape[: self.value.ndim - len(self.base.event_shape)]
+        return torch.broadcast_shapes(observed, self.base.batch_shape)
+
+    def expanded(self) -> Tensor:
+        return self.value.expand(self.cell_shape + self.base.event_shape)
+
+    def kept(self) -> Tensor:
+        """Mark the observations of which any cell is counted."""
+        every, counted = self.value.new_ones(self.cell_shape, dtype=torch.bool), self.counted()
+        return self.observations(every if counted is None else every & counted) > 0
+
+    @property
+    def scaled(self) -> bool:
+        return isinstance(self.scale, Tensor) or self.scale != 1
+
+    def terms(self) -> Tensor:
+        """Return each cell's term of the model's log density."""
+        if not self.scaled:
+            return self.cells()
+        return self.cells() * self._by_cell(torch.as_tensor(self.scale))
+
+    def _by_cell(self, by_event: Tensor) -> Tensor:
+        return by_event.reshape(by_event.shape + (1,) * self._summed * bool(by_event.ndim))
 
     @property
     def _summed(self) -> int:
         """How many batch dims of `base` are event dims of the site."""
         return len(self.fn.event_shape) - len(self.base.event_shape)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """On the CPU, torch raises a plain RuntimeError for it."""
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate" in str(error)

@@ -1,0 +1,1 @@
+"""Integrals of the model's density: the evidence, and the likelihood of each group."""

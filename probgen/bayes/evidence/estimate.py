@@ -1,0 +1,55 @@
+"""Choosing how to estimate the evidence, and whether there is one to estimate."""
+
+import math
+from collections.abc import Callable
+
+from probgen.bayes.budget import Budget
+from probgen.bayes.draws import Draws
+from probgen.bayes.evidence import bridge, nested
+from probgen.bayes.evidence.allowance import GOOD, Allowance, LogEvidence
+from probgen.bayes.evidence.integrator import Integrator
+from probgen.bayes.target import Target
+
+MAX_BRIDGE_DIM = 64  # Beyond it, nested sampling goes first,
+MAX_NESTED_DIM = 32  # unless there are more shared latents than this.
+MIN_DRAWS = 40
+MAX_R_HAT = 1.1
+
+
+def log_evidence(
+    target: Target, draws: Draws, integrator: Callable[[], Integrator | None], budget: Budget
+) -> LogEvidence | str:
+    """Return the estimate, or the reason why there is none."""
+    state, chains = draws.state, draws.diagnostics.chains
+    if flat := [site.name for site in target.program.of("latent") if site.flat]:
+        return f"The prior of {flat[0]!r} is flat or masked, so the evidence is not defined."
+    if not target.dim and not target.colours:
+        return LogEvidence(float(state.log_p[0]), 0.0, state.log_p[:chains].cpu(), "exact sum")
+    if budget.expired or not draws.finished:
+        return "The run stopped before the evidence was estimated."
+    if len(state.u) < MIN_DRAWS:
+        return "There are too few draws to estimate the evidence from."
+    if draws.separate or draws.diagnostics.r_hat > MAX_R_HAT + 20 / len(state.u):
+        return "The chains disagree, so they cannot give the evidence."
+    budget.begin("estimating the evidence", 0)
+    allowance, start = Allowance(target, budget), target.start or 0
+
+    def by_bridge() -> LogEvidence | None:
+        return bridge.estimate(target, state, chains, allowance)
+
+    def by_nesting() -> LogEvidence | None:
+        groups = integrator()
+        return groups and nested.estimate(groups, state.u[:, :start], chains, allowance)
+
+    nestable = target.groups is not None and start <= MAX_NESTED_DIM
+    first, second = by_bridge, by_nesting
+    if nestable and target.dim > MAX_BRIDGE_DIM:
+        first, second = second, first
+    best = first()
+    enough = GOOD if nestable and first is by_bridge else bridge.MAX_STDERR
+    if (best is None or best.stderr > enough) and not budget.expired:
+        best = min(best, second(), key=lambda found: found.stderr if found else math.inf)
+    return best or (
+        "No proposal came near enough to this posterior to estimate the evidence. More draws may "
+        "do it; otherwise compare models with arviz.loo."
+    )

@@ -1,0 +1,1 @@
+"""Draws as ArviZ containers."""

@@ -1,0 +1,157 @@
+"""The groups of an ArviZ container, worked out from a program and draws of its latents."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from probgen.bayes.export.container import ByGroup
+from probgen.bayes.export.precision import stored
+from probgen.bayes.export.simulation import simulate, why_no_prior_draws
+from probgen.bayes.model.batching import Batcher
+from probgen.bayes.model.program import Program
+from probgen.bayes.model.rewrites import rewritten
+from probgen.bayes.model.tape import Values
+
+MAX_PRIOR_DRAWS, MIN_PRIOR_DRAWS = 1000, 100
+MAX_PRIOR_CELLS = 1 << 23
+
+
+class Groups(NamedTuple):
+    """Draws have shape (chains, draws, ...).
+
+    Attributes:
+        log_joint: The model's log density at each draw.
+        kept: For each site of which a mask hides some observations, those that it leaves.
+        predictive_pvalues: For each observed site of a model with a learned prior, the share of
+            the replicates that fit as badly as the data, by their log density.
+        prior_note: Why there are no draws of the prior, if there are none.
+    """
+
+    draws: dict[str, Values]
+    log_joint: Tensor
+    kept: Values
+    predictive_pvalues: dict[str, float]
+    prior_note: str
+
+
+def collect(
+    program: Program,
+    batcher: Batcher,
+    values: Values,
+    own: Collection[str],
+    by_group: ByGroup | None = None,
+) -> Groups:
+    """Run the model at each draw, and from its prior.
+
+    Args:
+        values: Draws of the latent sites, and of any deterministic ones that are known already.
+        own: The observed sites that get no log-likelihood given all the latents.
+    """
+    shape, observed = next(iter(values.values())).shape[:2], program.of("observed")
+    latents = {site.name: values[site.name].flatten(0, 1) for site in program.of("latent")}
+    lacking = [site.name for site in program.of("deterministic") if site.name not in values]
+    learned = any("noise_of" in site.infer for site in program.of("latent"))
+    masked = [site.name for site in observed if site.counted() is not None]
+
+    def score(row: Values) -> Values:
+        sites = program.run(lambda site: row.get(site.name))
+        found = {name: sites[name].value for name in lacking}
+        joint = sum(site.terms().sum() for site in sites.values() if site.kind == "latent")
+        for name, site in sites.items():
+            if site.kind in ("observed", "factor"):
+                cells = site.cells()
+                found[f"total/{name}"] = total = cells.sum()
+                joint = joint + (site.terms().sum() if site.scaled else total)
+            if site.kind == "observed" and name not in own:
+                found[f"pointwise/{name}"] = site.observations(cells)
+        return found | {f"kept/{name}": sites[name].kept() for name in masked} | {"joint/": joint}  # type: ignore[operator]
+
+    usual = {f"pointwise/{site.name}": torch.get_default_dtype() for site in observed}
+    scored = _shaped(stored(batcher, score, latents, program.dtypes | usual), shape)
+    kept = {name: scored.pop(f"kept/{name}").any(0).any(0) for name in masked}
+    pointwise = {s.name: scored[f"pointwise/{s.name}"] for s in observed if s.name not in own}
+    if by_group is not None and by_group.by_observation is not None:
+        name = by_group.sites[0]
+        places = kept.get(name, program.sites[name].kept())
+        pointwise[name] = by_group.values.new_zeros(shape + places.shape)
+        pointwise[name][:, :, places] = by_group.values[..., by_group.by_observation]
+    again = _shaped(
+        simulate(program, batcher, latents, shape.numel(), ("observed",), scored=learned), shape
+    )
+    prior, note = _prior(program, batcher, shape.numel())
+    hidden, seen = (
+        [s.name for s in program.of(*k)] for k in (("latent", "deterministic"), ("observed",))
+    )
+    draws = {
+        "posterior": {name: (values | scored)[name] for name in hidden},
+        "posterior_predictive": {name: again[name] for name in seen if name in again},
+        "log_likelihood": pointwise,
+        "prior": {name: prior[name] for name in hidden if name in prior},
+        "prior_predictive": {name: prior[name] for name in seen if name in prior},
+    }
+    pvalues = {
+        name: float((again[f"/{name}"] <= scored[f"total/{name}"]).double().mean())
+        for name in seen
+        if f"/{name}" in again
+    }
+    kept = {name: mask for name, mask in kept.items() if not mask.all()}
+    return Groups(draws, scored["joint/"], kept, pvalues, note)
+
+
+def own_latents(program: Program, values: Values) -> dict[str, str]:
+    """Return the observed sites that have a latent for each observation, with that latent."""
+    draw = {site.name: values[site.name][0, 0] for site in program.of("latent")}
+    found = {s.name: _own_latent(program, s.name, draw) for s in program.of("observed")}
+    return {name: own for name, own in found.items() if own}
+
+
+def left_out(own: dict[str, str]) -> list[str]:
+    return [
+        f"Each observation of {name!r} has its own latent in {latent!r}, so loo on "
+        f"p({name} | {latent}) would be a harmonic-mean estimate, and far too high."
+        for name, latent in own.items()
+    ]
+
+
+def _prior(program: Program, batcher: Batcher, n: int) -> tuple[Values, str]:
+    if reason := why_no_prior_draws(program):
+        return {}, f"There are no draws of the prior, since {reason}."
+    cells = sum(site.value.numel() for site in program.sites.values())
+    n = min(n, MAX_PRIOR_DRAWS, max(MIN_PRIOR_DRAWS, MAX_PRIOR_CELLS // cells))
+    try:
+        found = simulate(program, batcher, {}, n, ("latent", "deterministic", "observed"))
+    except ValueError as error:
+        return {}, f"There are no draws of the prior. {error}"
+    return _shaped(found, torch.Size([1, n])), ""
+
+
+def _own_latent(program: Program, name: str, draw: Values) -> str | None:
+    observed = program.sites[name]
+    plates, n = set(observed.plates.values()), observed.kept().numel()
+    for site in (site for site in program.of("latent") if site.mask is None):
+        noise = "noise_of" in site.infer  # A decoder's noise in each cell is too small to matter.
+        entries = site.fn.batch_shape.numel() if noise or site.plates else site.value.numel()
+        shared = plates and plates <= set(site.plates.values())
+        if shared or (entries == n > 1 and _is_local(program, name, site.name, draw)):
+            return site.infer.get("noise_of", site.name)
+    return None
+
+
+def _is_local(program: Program, name: str, latent: str, draw: Values) -> bool:
+    """Whether some cell of a latent bears on the first observation and on no other."""
+    try:
+        value = draw[latent].clone().requires_grad_()
+        with torch.enable_grad(), rewritten():
+            site = program.run(lambda site: (draw | {latent: value}).get(site.name))[name]
+            terms = site.observations(site.cells()).flatten()
+            parts = (terms[0], terms[1:] @ torch.rand_like(terms[1:]))
+        first, others = (torch.autograd.grad(v, value, retain_graph=True)[0] for v in parts)
+    except RuntimeError:  # There is no gradient.
+        return False
+    return bool(((first != 0) & (others == 0)).any())
+
+
+def _shaped(flat: Values, shape: torch.Size) -> Values:
+    return {name: values.unflatten(0, shape) for name, values in flat.items()}

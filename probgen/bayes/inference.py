@@ -1,0 +1,91 @@
+"""Choosing between HMC and SMC, and running the one chosen."""
+
+from typing import NamedTuple
+
+from probgen.bayes import planning
+from probgen.bayes.budget import Budget
+from probgen.bayes.draws import Draws
+from probgen.bayes.mcmc import run as mcmc
+from probgen.bayes.model.structure import StructureError
+from probgen.bayes.smc import run as smc
+from probgen.bayes.target import Target
+
+METHODS = ("auto", "hmc", "smc")
+MAX_SMC_DIM = 200  # Beyond it, a population cannot be large enough to keep its modes.
+MAX_LOOPED_SMC_DIM = 8
+
+
+class Inference(NamedTuple):
+    target: Target
+    draws: Draws
+    method: str
+    reason: str
+
+
+def infer(target: Target, method: str, chains: int, draws: int, budget: Budget) -> Inference:
+    """Draw from the target. If its probed structure proves wrong, start again with none."""
+    try:
+        found = _infer(target, method, chains, draws, budget)
+        planning.verify(target, *found.draws.state[:2])
+        return found
+    except StructureError:
+        found = _infer(planning.plan(target.program, probing=False), method, chains, draws, budget)
+    reason = f"{found.reason}; the latents are one block, since their groups proved dependent"
+    return found._replace(reason=reason)
+
+
+def _infer(target: Target, method: str, chains: int, draws: int, budget: Budget) -> Inference:
+    chosen, reason = _choose(target, method)
+    if chosen == "hmc":
+        may_give_up = method == "auto" and 0 < target.dim <= MAX_SMC_DIM and not target.colours
+        try:
+            found = mcmc.run(target, chains, draws, budget, may_give_up=may_give_up)
+            return Inference(target, found, "hmc", reason)
+        except mcmc.Unsuited as error:
+            reason = str(error)
+    return Inference(target, smc.run(target, chains, draws, budget), "smc", reason)
+
+
+def _choose(target: Target, method: str) -> tuple[str, str]:
+    temperable = target.dim > 0 and not target.colours
+    if method == "smc" and not temperable:
+        raise ValueError(
+            'method="smc" needs continuous latents, and discrete ones that can be summed out. '
+            'Use method="auto" for this model.'
+        )
+    if method == "hmc" and target.dim and not target.differentiable:
+        raise ValueError(
+            'method="hmc" needs a gradient, and this model has none, as when it calls NumPy. Use '
+            'method="auto".'
+        )
+    if method != "auto":
+        return method, "it was asked for"
+    if not target.dim:
+        return "hmc", "all the latents are discrete, so only its discrete steps are needed"
+    if not target.differentiable:
+        return (
+            ("smc", "the density has no gradient")
+            if temperable
+            else ("hmc", "there is no gradient, so its steps are a random walk")
+        )
+    if temperable and target.marginal_batcher.looped and target.dim <= MAX_LOOPED_SMC_DIM:
+        return "smc", "the model may branch on its latents, and there are few of them"
+    return (
+        "hmc",
+        "the density has a gradient, and the warm-up found no separate modes"
+        if temperable and target.dim <= MAX_SMC_DIM
+        else "the density has a gradient, and the model is too large or too discrete to temper",
+    )
+
+
+def describe(inference: Inference) -> str:
+    """Say what was chosen and why, and how the model's structure was used."""
+    target, parts = inference.target, [f"{inference.method.upper()}, since {inference.reason}"]
+    if (groups := target.groups) is not None:
+        where = f" in {groups.name!r}" if groups.name else ""
+        parts.append(f"{groups.count} groups{where} with {groups.size} latents each")
+    if names := ", ".join(repr(site.name) for site in target.joint.discrete):
+        parts.append(f"{names} {'summed out' if target.summation else 'updated by Gibbs steps'}")
+    if names := ", ".join(map(repr, target.joint.summaries)):
+        parts.append(f"{names} non-centred as far as the data call for")
+    return "; ".join(filter(None, [*parts, inference.draws.note])) + "."

@@ -1,0 +1,1 @@
+"""Adaptive Hamiltonian Monte Carlo, with many walkers in one batch."""

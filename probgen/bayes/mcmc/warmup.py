@@ -1,0 +1,97 @@
+"""The rest of the warm-up: fitting the metric, trajectories and proposals in equilibrium."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from probgen.bayes.budget import Budget
+from probgen.bayes.kernels import proposal
+from probgen.bayes.mcmc.sampler import Sampler, Trajectory
+from probgen.bayes.mcmc.window import Window, disagreement
+
+# The least iterations in each window, and the least points over all walkers.
+WINDOWS = ((8, 100), (12, 250), (20, 600))
+EXTRA_WINDOWS = 2  # Each twice as long as the last, while the walkers disagree.
+SETTLING = 10  # Iterations in which only the step sizes are tuned.
+MAX_R_HAT = 1.3
+MAX_PROPOSAL_DIM = 32
+COMPONENTS = 4
+MIN_JUMP_RATE = 0.25  # For whole points. A group's rare jumps between modes are worth more.
+
+
+def tune(sampler: Sampler, budget: Budget, extra: int = EXTRA_WINDOWS) -> Window | None:
+    """Tune the sampler, and return its last window, or None if the time ran out before any."""
+    walkers, window = len(sampler.state.u), None
+    lengths = [max(least, math.ceil(rows / walkers)) for least, rows in WINDOWS]
+    budget.begin("tuning", sum(lengths) + SETTLING)
+    for turn, length in enumerate([*lengths, *(lengths[-1] * 2 << i for i in range(extra))]):
+        if turn >= len(lengths):
+            if window is None or not separated(window):
+                break
+            budget.begin("tuning further", length + SETTLING)
+        states = []
+        for i in range(length):
+            if budget.expired:
+                return window
+            sampler.iterate(_gain(i, walkers))
+            states.append(sampler.state)
+            budget.advance()
+        window = Window.of(states[length // 8 :])
+        window = window.recentred(sampler.target, torch.ones_like(window.log_p[0]) > 0)
+        sampler.state = window.last
+        refit(sampler, window)
+    return window
+
+
+def settle(sampler: Sampler, window: Window, budget: Budget) -> None:
+    """Add jumps of the whole point if they pay, and tune the step sizes to the final metric."""
+    target, walkers = sampler.target, len(sampler.state.u)
+    if target.groups is None and 0 < target.dim <= MAX_PROPOSAL_DIM:
+        points = window.u.transpose(0, 1).flatten(0, 1)[:, None]
+        sampler.proposal = proposal.fit(points, COMPONENTS)
+    sampler.jumps, sampler.jumped = 1, []
+    for i in range(max(SETTLING, 100 // walkers)):
+        if not budget.expired:
+            sampler.iterate(_gain(i + 2, walkers))
+            budget.advance()
+    if target.groups is None and sum(sampler.jumped) < MIN_JUMP_RATE * len(sampler.jumped):
+        sampler.proposal = None
+    sampler.tighten(1.0)
+
+
+def refit(sampler: Sampler, window: Window) -> None:
+    """Fit all but the step sizes to a window."""
+    target, everyone = sampler.target, torch.ones_like(window.log_p[0]) > 0
+    sampler.reach = window.codes.flatten(0, 1).std(0) if target.colours else sampler.reach
+    if not target.dim:
+        return
+    sampler.metric = window.metric(target, everyone) or sampler.metric
+    moves = (window.u - window.u.mean(0)).flatten(0, 1)
+    white = sampler.metric.inverse(moves)
+    widths = torch.cat([white, white @ sampler.metric.axes], 1).std(0)
+    sampler.joint.length = _quarter_orbit(widths.quantile(0.95)[None])
+    if (groups := target.groups) is None:
+        return
+    sampler.group_metric = sampler.metric.without_axes()
+    if sampler.by_group is None:
+        steps = moves.new_full((groups.count,), 0.7 * groups.size**-0.25)
+        sampler.by_group = Trajectory(steps, sampler.joint.max_leapfrogs)
+    widths = sampler.group_metric.inverse(moves)[:, target.start :].std(0).view(groups.count, -1)
+    sampler.by_group.length = _quarter_orbit(widths.amax(1))
+    if groups.size <= MAX_PROPOSAL_DIM:
+        local = window.u[..., target.start :].transpose(0, 1).reshape(-1, groups.count, groups.size)
+        sampler.proposal, sampler.jumps = proposal.fit(local, COMPONENTS), 2
+
+
+def separated(window: Window) -> bool:
+    return disagreement(window.u, window.log_p) > MAX_R_HAT
+
+
+def _quarter_orbit(width: Tensor) -> Tensor:
+    """Return the time in which HMC forgets its start in a Gaussian of this standard deviation."""
+    return math.pi / 2 * width.nan_to_num(1).clamp(min=1)
+
+
+def _gain(iteration: int, walkers: int) -> float:
+    return min(1.5, math.sqrt(walkers) / 3) / math.sqrt(1 + iteration / 3)

@@ -1,0 +1,1 @@
+"""A Pyro program as a batched, differentiable function of flat vectors."""

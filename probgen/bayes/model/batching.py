@@ -1,0 +1,129 @@
+"""Running a function of one draw on many draws.
+
+`torch.vmap` hides the dim of draws from the function, so indexing and sums keep their meaning. It
+cannot follow a branch on a value, or NumPy. Such a function runs on one draw at a time.
+"""
+
+import warnings
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from probgen.algorithms.chunks import pieces
+from probgen.bayes.model.rewrites import rewritten
+from probgen.bayes.model.sites import is_out_of_memory
+from probgen.bayes.model.tape import Values
+
+Function = Callable[[Values], Values]
+
+# From the quickest. "writable" also lets a model write draws into a tensor that it has made.
+WAYS = ("mapped", "writable", "looped")
+
+
+class Batcher:
+    """Runs functions of one draw in one of `WAYS`. All tensors have the draws first.
+
+    Attributes:
+        reason: Why the way is not the quickest, if it is not.
+        chunk: The most draws to run at once.
+    """
+
+    def __init__(self) -> None:
+        self.way, self.reason, self.chunk = WAYS[0], "", 64
+
+    @property
+    def looped(self) -> bool:
+        return self.way == "looped"
+
+    def choose(self, function: Function, values: Values) -> Values:
+        """Slow down until the function gives what plain runs give, on a few draws."""
+        expected = _looped(function, values)
+        while not self.looped:
+            try:
+                if agree(self.once(function, values), expected):
+                    break
+                reason = "its batched density differs from that of plain runs"
+            except Exception as error:  # The plain runs have shown that the model is not at fault.
+                if is_out_of_memory(error):
+                    raise
+                cause = error.__cause__ or error
+                reason = f"torch.vmap cannot run it ({str(cause).splitlines()[0][:160]})"
+            self.way, self.reason = WAYS[WAYS.index(self.way) + 1], reason
+        return expected
+
+    def once(self, function: Function, values: Values, *, random: bool = False) -> Values:
+        """Return the function's results for all the draws, run in one piece."""
+        if self.looped:
+            return _looped(function, values)
+
+        def one(values: Values, zero: Tensor) -> Values:
+            with rewritten(zero if random or writable else None, writable=writable):
+                return function(values)
+
+        writable, zeros = self.way == "writable", torch.zeros(_length(values), dtype=torch.bool)
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "There is a performance drop")
+                return torch.vmap(one, randomness="different" if random else "error")(values, zeros)
+        except (RuntimeError, ValueError) as error:
+            # A rejection sampler cannot be mapped, which says nothing about the density.
+            if not random or is_out_of_memory(error):
+                raise
+        return _looped(function, values)
+
+    def crossed(
+        self, function: Callable[[Values, Tensor], Values], values: Values, others: Tensor
+    ) -> Values:
+        """Return the results for each draw with each of the others, shape (draws, others, ...).
+
+        Under `vmap`, whatever depends on only one of the two is worked out once.
+        """
+        if self.way == "mapped":
+            return self.once(lambda row: torch.vmap(partial(function, row))(others), values)
+        pairs = {name: v.repeat_interleave(len(others), 0) for name, v in values.items()}
+        pairs[""] = others.repeat(_length(values), 1)
+        found = self.once(lambda row: function(row, row[""]), pairs)
+        return {name: v.unflatten(0, (-1, len(others))) for name, v in found.items()}
+
+    def __call__(
+        self,
+        function: Function,
+        values: Values,
+        *,
+        random: bool = False,
+        dtypes: Mapping[str, torch.dtype] | None = None,
+    ) -> Values:
+        """Like `once`, but a chunk at a time and with no gradients, into results of `dtypes`."""
+        n, found = _length(values), dict[str, Tensor]()
+        for rows in pieces(n, self.chunk):
+            with torch.no_grad():
+                some = self.once(function, {k: v[rows] for k, v in values.items()}, random=random)
+            for name, v in some.items():
+                if name not in found:
+                    found[name] = v.new_empty(n, *v.shape[1:], dtype=(dtypes or {}).get(name))
+                found[name][rows] = v
+        return found
+
+
+def blank(n: int) -> Values:
+    """Return the input of n draws of a function that takes nothing."""
+    return {"": torch.zeros(n)}
+
+
+def agree(a: Values, b: Values) -> bool:
+    """Whether results are equal, up to the rounding of a float32 network."""
+    return all(torch.allclose(a[name], b[name], 1e-3, 1e-2, equal_nan=True) for name in b)
+
+
+def _length(values: Values) -> int:
+    return len(next(iter(values.values())))
+
+
+def _looped(function: Function, values: Values) -> Values:
+    rows, found = {name: v.unbind() for name, v in values.items()}, []
+    for i in range(_length(values)):
+        with rewritten():
+            found.append(function({name: v[i] for name, v in rows.items()}))
+    return {name: torch.stack([one[name] for one in found]) for name in found[0]}

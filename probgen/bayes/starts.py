@@ -1,0 +1,50 @@
+"""Dispersed points at which a density is finite, to probe it at and to start from."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from probgen.bayes.kernels.gibbs import IMPOSSIBLE
+from probgen.bayes.target import Target
+
+ATTEMPTS = 16
+MIN_POINTS = 8  # Fewer are repeated to make this many.
+
+
+def candidates(target: Target, n: int, best: int) -> tuple[Tensor, Tensor]:
+    """Return up to `best` of about n dispersed points, in falling order of their density."""
+    for attempt in range(ATTEMPTS):
+        u, codes = target.draw(n)
+        u[n // 3 :] = moderate(u[n // 3 :])
+        if codes.shape[1]:  # Where these codes are impossible, others may not be.
+            log_p = target.terms(u, codes).clamp(min=IMPOSSIBLE).sum(1)
+        else:
+            log_p = target.state(u, codes).log_p
+        log_p = log_p.nan_to_num(-math.inf, -math.inf, -math.inf)
+        order = log_p.argsort(descending=True)[: min(best, int(log_p.isfinite().sum()))]
+        if len(order) >= (2 if attempt < ATTEMPTS - 1 else 1):
+            order = order.repeat(best)[: max(len(order), min(best, MIN_POINTS))]
+            return u[order], codes[order]
+        n = min(2 * n, max(n, int(1 / target.per_row)), 4096)
+    raise no_density(target, u, codes)
+
+
+def moderate(u: Tensor) -> Tensor:
+    """Turn draws of a vague prior into usable ones: half nearer to its middle, half near 0."""
+    low, high = u.nan_to_num(1e300).amin(0), u.nan_to_num(-1e300).amax(0)
+    middle, near_zero, half = u.nanmedian(0).values, 4 * torch.rand_like(u) - 2, len(u) // 2
+    if len(u) > 2:  # Within the range of the draws, unless that is all far below zero.
+        near_zero = near_zero.clamp(low, high.where((high > -2) | (high - low < 100), 2))
+    return torch.cat([torch.lerp(middle, u[:half], 0.3), near_zero[half:]]).nan_to_num(0)
+
+
+def no_density(target: Target, u: Tensor, codes: Tensor) -> ValueError:
+    """Return the error for a model that has no density at these points."""
+    terms = target.by_site(u[:256], codes[:256])
+    name = min(terms, key=lambda name: int(terms[name].isfinite().sum()))
+    return ValueError(
+        f"The density at the site {name!r} is zero or undefined at all, or nearly all, draws of "
+        "the prior. Check that its values lie in its distribution's support, and that its "
+        "parameters are valid, such as a scale above zero."
+    )

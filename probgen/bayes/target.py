@@ -1,0 +1,183 @@
+"""The density that the samplers see: batched, differentiable, and with the model's plates kept."""
+
+import math
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from probgen.algorithms.chunks import pieces
+from probgen.bayes.kernels.state import State
+from probgen.bayes.model.batching import Batcher
+from probgen.bayes.model.joint import Joint
+from probgen.bayes.model.program import Program
+from probgen.bayes.model.replaying import Replayer
+from probgen.bayes.model.sites import is_out_of_memory
+from probgen.bayes.model.structure import Groups
+from probgen.bayes.model.summation import Summation
+from probgen.bayes.model.tape import BelowAutograd, Tape, Values, aten
+
+MAX_BYTES = 1 << 27  # Held at once, for a backward pass.
+PYTHON = 8  # How much longer a call takes through Pyro, vmap and autograd than from a tape.
+FORWARD = 0.4  # The share of the work that the density takes without its gradient.
+
+
+class Target:
+    """The posterior of a program's latents, with the discrete ones summed out where that is cheap.
+
+    `planning.plan` makes one, and sets these attributes.
+
+    Attributes:
+        groups: Those of the continuous latents, if any. `start` is where they begin in u.
+        summation: What sums the discrete latents out. If None, `colours` say how to update them.
+        batcher: For runs at given discrete latents. `marginal_batcher` is for the density.
+        guarded: Whether a backward pass takes zero times infinity as zero.
+        overhead, per_row: The nominal seconds of a call for gradients, and of each row in it.
+        work: The nominal seconds spent so far.
+    """
+
+    def __init__(self, program: Program) -> None:
+        self.program, self.joint = program, Joint(program)
+        self.dim, self.work, self.overhead, self.per_row = self.joint.dim, 0.0, 0.0, 0.0
+        self.groups: Groups | None = None
+        self.summation: Summation | None = None
+        self.colours: list[Groups] = []
+        self.start: int | None = None
+        self.batcher = self.marginal_batcher = Batcher()
+        self.differentiable, self.guarded = self.dim > 0, False
+        self.forget()
+
+    def forget(self) -> None:
+        """Drop the tapes, once the density or its data have changed."""
+        self._replayer = Replayer(self._density)
+
+    @property
+    def seconds_per_row(self) -> float:
+        """The nominal cost of one more row in a large batch, with no gradient."""
+        return FORWARD * (self.per_row + self.marginal_batcher.looped * PYTHON * self.overhead)
+
+    def state(
+        self, u: Tensor, codes: Tensor, *, gradient: bool = False, beta: Tensor | None = None
+    ) -> State:
+        names = ("log_p", "parts", "gradient")[: 2 + gradient]
+        return State(u, codes, *self.evaluate(u, codes, names, beta).values())
+
+    def gradient(self, u: Tensor, codes: Tensor) -> Tensor:
+        return self.evaluate(u, codes, ("gradient",))["gradient"]
+
+    def terms(self, u: Tensor, codes: Tensor) -> Tensor:
+        return self.evaluate(u, codes, ("terms",))["terms"]
+
+    def evaluate(
+        self, u: Tensor, codes: Tensor, names: tuple[str, ...], beta: Tensor | None = None
+    ) -> Values:
+        """Return some of the results of `_density`, for any number of rows."""
+        if len(u) > self.marginal_batcher.chunk:
+            chunks = pieces(
+                len(u), math.ceil(len(u) / math.ceil(len(u) / self.marginal_batcher.chunk))
+            )
+            parts = [self.evaluate(u[rows], codes[rows], names, beta) for rows in chunks]
+            return {name: torch.cat([part[name] for part in parts]) for name in names}
+        inputs, looped = self._inputs(u, codes), self.marginal_batcher.looped
+        if beta is not None:
+            inputs["beta"] = beta
+        found = self._replayer(inputs, names, record=not looped)
+        calls = PYTHON * len(u) if looped else 1 if self._replayer.tape else PYTHON
+        share = 1 if "gradient" in names else FORWARD
+        self.work += share * (calls * self.overhead + len(u) * self.per_row)
+        return found
+
+    def marginal(self, free: Values, codes: Tensor, summaries: Values) -> Values:
+        """Return the terms of one draw, with whatever is summed out summed out."""
+        if self.summation is None:
+            return self.joint.terms(free, codes, summaries)
+        return self.summation(lambda codes: self.joint.terms(free, codes, summaries))
+
+    def draw(self, n: int) -> tuple[Tensor, Tensor]:
+        """Return u and the codes for n draws of the reference: the prior, where that is proper."""
+        u, codes = self.joint.draw(self.batcher, n)
+        return u, codes[:, :0] if self.summation else codes
+
+    def complete(self, u: Tensor, codes: Tensor) -> Tensor:
+        """Return all the codes, with draws of those that are summed out."""
+        if self.summation is None:
+            return codes
+        chunks = pieces(len(u), self.marginal_batcher.chunk)
+        logits = (self.evaluate(u[rows], codes[rows], ("logits",))["logits"] for rows in chunks)
+        return torch.cat(list(map(self.summation.draw, logits)))
+
+    def by_site(self, u: Tensor, codes: Tensor) -> Values:
+        """Return the sum of each site's terms."""
+
+        def one(row: Values) -> Values:
+            run = self.joint.run(self.joint.split(row["u"]), row["codes"], self.joint.summaries)
+            priors, rest = self.joint.site_terms(run)
+            terms = rest | priors
+            return {name: terms[name].sum() for name in run.sites if name in terms}
+
+        return self.batcher(one, {"u": u, "codes": self.complete(u, codes)})
+
+    def backward(self, log_p: Tensor, inputs: list[Tensor]) -> tuple[Tensor, ...]:
+        if not log_p.requires_grad or not inputs[0].requires_grad:
+            return tuple(map(torch.zeros_like, inputs))
+        with _ZeroTimesInfinity() if self.guarded else nullcontext():
+            return torch.autograd.grad(log_p.sum(), inputs, materialize_grads=True)
+
+    def measure(self, u: Tensor, codes: Tensor) -> None:
+        """Find out whether there is a gradient, and what one evaluation costs."""
+        try:
+            tape = Tape(lambda inputs: self._density(inputs, True), self._inputs(u, codes))
+        except (RuntimeError, ValueError) as error:  # As from numpy() on a latent.
+            if not self.differentiable or is_out_of_memory(error):
+                raise
+            self.differentiable = False
+            return self.measure(u, codes)
+        cost, batcher = tape.cost(["gradient", "log_p"]), self.marginal_batcher
+        self.overhead = cost.overhead / (len(u) if batcher.looped else 1) + 2e-5
+        self.per_row = cost.arithmetic / len(u) + 1e-8 * self.dim + 1e-8
+        # Enough to hide Python's cost. Any more only falls out of the cache.
+        rows = min(MAX_BYTES * len(u) / (cost.bytes + 1), 30 * self.overhead / self.per_row)
+        batcher.chunk = int(min(max(1, rows), 256 if batcher.looped else 8192))
+        return None
+
+    def guard(self, u: Tensor, codes: Tensor) -> None:
+        """Guard the backward pass, if the gradient is undefined where the density is not."""
+        found = self._density(self._inputs(u, codes), True)
+        self.guarded = bool(found["raw gradient"][found["log_p"].isfinite()].isnan().any())
+
+    def _inputs(self, u: Tensor, codes: Tensor) -> Values:
+        return {"u": u, "codes": codes} | {f"/{k}": v for k, v in self.joint.summaries.items()}
+
+    def _density(self, inputs: Values, gradient: bool) -> Values:
+        """Return "log_p", its "terms", and its "parts": the sum for each group.
+
+        With a "beta", the density is reference * likelihood^beta, and the parts are those two.
+        """
+        summaries = {name[1:]: v for name, v in inputs.items() if name[0] == "/"}
+        u = inputs["u"].detach().requires_grad_(gradient and self.differentiable)
+        with torch.set_grad_enabled(u.requires_grad):
+            found = self.marginal_batcher.once(
+                lambda row: self.marginal(self.joint.split(row["u"]), row["codes"], summaries),
+                {"u": u, "codes": inputs["codes"]},
+            )
+            terms, reference = found["terms"], found.pop("reference")
+            log_p = terms.sum(1)
+            parts = terms[:, :0] if self.groups is None else self.groups.sum(terms.detach())[:, 1:]
+            if "beta" in inputs:
+                parts = torch.stack([reference.sum(1), log_p - reference.sum(1)], 1)
+                log_p = parts[:, 0] + inputs["beta"] * parts[:, 1]
+            if gradient:
+                found["raw gradient"] = self.backward(log_p, [u])[0]
+                found["gradient"] = found["raw gradient"].nan_to_num(0, 0, 0)
+        return {k: v.detach() for k, v in (found | {"log_p": log_p, "parts": parts}).items()}
+
+
+class _ZeroTimesInfinity(BelowAutograd):
+    """Takes it as 0 in a backward pass, so that an impossible branch spoils no gradient."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        if op.overloadpacket in (aten.mul, aten.div) and result.is_floating_point():
+            return result.nan_to_num(0, math.inf, -math.inf)
+        return result
