@@ -10,7 +10,7 @@ import torch
 from scipy import integrate, stats
 
 import probgen
-from probgen.bayes import batching, calibration, diagnostics, effort
+from probgen.bayes import calibration, diagnostics
 from probgen.testing import GaussianMixture, LinearGaussian
 from tests.helpers import fit, linear_vae
 

@@ -79,7 +79,7 @@ def _where(draws: Draws) -> str:
             ranks = values.flatten(0, 1).reshape(len(diverging), -1).argsort(0).argsort(0)
             shifts = (ranks[diverging] / len(diverging)).mean(0) - 0.5
             scores[name] = float(shifts[shifts.abs().argmax()])
-    name = max(scores, key=lambda name: abs(scores[name]), default=None)
-    if name is None or abs(scores[name]) < 0.25:
+    name = max(scores, key=lambda name: abs(scores[name]), default="")
+    if not name or abs(scores[name]) < 0.25:
         return ""
     return f"They lie where {name!r} is {'large' if scores[name] > 0 else 'small'}. "

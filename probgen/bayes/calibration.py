@@ -20,7 +20,6 @@ from probgen.bayes.inference import infer
 from probgen.bayes.model.program import seeded_program
 from probgen.bayes.model.tape import Values
 from probgen.bayes.planning import plan
-from probgen.bayes.threads import threads_for
 from probgen.checks import whole
 
 LEVEL = 0.01
@@ -111,8 +110,7 @@ def check_calibration(
         for i in tqdm(range(simulations), "calibration", disable=not progress):
             truth = {name: values[i : i + 1] for name, values in simulated.items()}
             program.data = {site.name: truth[site.name][0] for site in observed}
-            with threads_for(target := plan(program)):
-                result = infer(target, "auto", CHAINS, draws, Budget()).draws
+            result = infer(plan(program), "auto", CHAINS, draws, Budget()).draws
             unconverged += result.shortfall(CHAINS * draws, 0)[0] > 1 or result.divergences > 0
             drawn = {name: values.flatten(0, 1) for name, values in result.values.items()}
             found.append(

@@ -59,10 +59,10 @@ def diagnose(values: Values) -> Diagnostics:
                 if len(r_hat):
                     worst = float(r_hat.max()), float(bulk.min()), float(tail.min())
                     found.append(Diagnostics(*worst, name, chains))
-    r_hat, bulk, tail, *_ = zip(*found, strict=True)
-    bulk_ess, tail_ess = (min(ess) if len(found) > 1 else chains * draws for ess in (bulk, tail))
+    r_hats, *sizes = list(zip(*found, strict=True))[:3]
+    bulk_ess, tail_ess = (min(ess) if len(found) > 1 else chains * draws for ess in sizes)
     name = max(found, key=lambda one: one.shortfall).worst
-    return Diagnostics(max(r_hat), bulk_ess, tail_ess, name, chains)
+    return Diagnostics(max(r_hats), bulk_ess, tail_ess, name, chains)
 
 
 def by_cell(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

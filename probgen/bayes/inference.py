@@ -9,6 +9,7 @@ from probgen.bayes.mcmc import run as mcmc
 from probgen.bayes.model.structure import StructureError
 from probgen.bayes.smc import run as smc
 from probgen.bayes.target import Target
+from probgen.bayes.threads import threads_for
 
 METHODS = ("auto", "hmc", "smc")
 MAX_SMC_DIM = 200  # Beyond it, a population cannot be large enough to keep its modes.
@@ -39,11 +40,13 @@ def _infer(target: Target, method: str, chains: int, draws: int, budget: Budget)
     if chosen == "hmc":
         may_give_up = method == "auto" and 0 < target.dim <= MAX_SMC_DIM and not target.colours
         try:
-            found = mcmc.run(target, chains, draws, budget, may_give_up=may_give_up)
+            with threads_for(target, mcmc.MAX_WALKERS):
+                found = mcmc.run(target, chains, draws, budget, may_give_up=may_give_up)
             return Inference(target, found, "hmc", reason)
         except mcmc.Unsuited as error:
             reason = str(error)
-    return Inference(target, smc.run(target, chains, draws, budget), "smc", reason)
+    with threads_for(target, chains * draws // 4):
+        return Inference(target, smc.run(target, chains, draws, budget), "smc", reason)
 
 
 def _choose(target: Target, method: str) -> tuple[str, str]:

@@ -12,8 +12,7 @@ import torch
 from probgen.bayes import advice, planning, validity
 from probgen.bayes.budget import Budget
 from probgen.bayes.conflict import conflicts
-from probgen.bayes.evidence.allowance import LogEvidence
-from probgen.bayes.evidence.estimate import log_evidence
+from probgen.bayes.evidence.estimate import log_evidence, unknown
 from probgen.bayes.evidence.integrator import MAX_GROUP_SIZE, Integrator
 from probgen.bayes.evidence.leave_out import leave_one_group_out
 from probgen.bayes.export import container, groups
@@ -65,11 +64,12 @@ def posterior(
     with budget.running(), seeded_program(model, args, model_kwargs, seed) as program:
         labels, target = container.Labels(program, coords, dims), planning.plan(program)
         exporting = min(budget.share(0.2), 0.2 + 12 * chains * draws * target.seconds_per_row)
-        with budget.keeping(exporting), threads_for(target):
+        with budget.keeping(exporting):
             with budget.keeping(budget.share(0.15)):
                 inference = infer(target, method, chains, draws, budget)
                 faults = advice.faults(inference, budget)
-            checks = _checks(inference, not faults, budget)
+            with threads_for(inference.target, 256):
+                checks = _checks(inference, not faults, budget)
         values, stats, batcher = (
             inference.draws.values,
             inference.draws.stats,
@@ -86,7 +86,7 @@ def posterior(
     if progress:
         print(f"posterior: {attrs['method_note']}", file=sys.stderr)
     messages = [
-        faults and f"Do not trust these draws. {' '.join(faults)}",
+        faults and f"The run has not converged, so do not trust these draws. {' '.join(faults)}",
         surprises
         and f"The data lie far outside what the prior expects: {'; '.join(surprises)}. Check their "
         "units and the noise's scale. A learned prior's tails are guesses.",
@@ -120,12 +120,10 @@ def _checks(inference: Inference, converged: bool, budget: Budget) -> _Checks:
         fits = target.groups is not None and target.groups.size <= MAX_GROUP_SIZE
         return Integrator(target, draws.state.u) if fits and len(draws.state.u) > 20 else None
 
-    evidence, note = log_evidence(target, draws, integrator, budget), ""
     if undefined.near:
-        evidence = "The model is undefined close to its posterior, so it has no evidence."
-    if isinstance(evidence, str):
-        nothing = torch.full((draws.diagnostics.chains,), math.nan)
-        evidence, note = LogEvidence(math.nan, math.nan, nothing, ""), evidence
+        evidence = unknown(draws, "The model is undefined close to its posterior.")
+    else:
+        evidence = log_evidence(target, draws, integrator, budget)
     converged = converged and not undefined.near
     reliable = converged and not undefined.large and evidence.stderr <= MAX_RELIABLE_STDERR
 
@@ -144,7 +142,7 @@ def _checks(inference: Inference, converged: bool, budget: Budget) -> _Checks:
         "log_evidence": evidence.value,
         "log_evidence_stderr": evidence.stderr,
         "evidence_reliable": int(reliable),
-        "evidence_note": note or f"By {evidence.method}.",
+        "evidence_note": evidence.note,
         "log_likelihood_note": " ".join(filter(None, notes)),
         "undefined_note": undefined.note,
     }

@@ -11,13 +11,14 @@ import torch
 
 from probgen.bayes.target import Target
 
-MIN_SHARE = 0.1  # Of a call's overhead, that one row's arithmetic must take for threads to pay.
+MIN_RATIO = 8  # Of a call's arithmetic to its overhead, for threads to pay.
 
 
 @contextmanager
-def threads_for(target: Target) -> Iterator[None]:
+def threads_for(target: Target, rows: int) -> Iterator[None]:
+    """Set the threads for a block that evaluates about this many rows at a time."""
     usual = torch.get_num_threads()
-    if target.per_row < MIN_SHARE * target.overhead:
+    if rows * target.per_row < MIN_RATIO * target.overhead:
         torch.set_num_threads(1)
     try:
         yield

@@ -90,7 +90,7 @@ class Deferred(TorchDistribution):
     def variance(self) -> Tensor:
         return self.resolved().variance
 
-    def expand(self, batch_shape: Any, _instance: Any = None) -> "Deferred":
+    def expand(self, batch_shape: Any, _instance: Any = None) -> Any:
         return Deferred(self.steps, self.t, batch_shape)
 
     def rsample(self, sample_shape: Any = ()) -> Tensor:

@@ -34,7 +34,7 @@ class WithoutKL(TorchDistribution):
     def variance(self) -> Tensor:
         return self.base_dist.variance
 
-    def expand(self, batch_shape: Any, _instance: Any = None) -> "WithoutKL":
+    def expand(self, batch_shape: Any, _instance: Any = None) -> Any:
         return WithoutKL(self.base_dist.expand(batch_shape))
 
     def rsample(self, sample_shape: Any = ()) -> Tensor:

@@ -42,7 +42,7 @@ class Observation(TorchDistribution):
         """The decoder's output and its log scale."""
         return self._loc, self._log_scale
 
-    def expand(self, batch_shape: Any, _instance: Any = None) -> "Observation":
+    def expand(self, batch_shape: Any, _instance: Any = None) -> Any:
         loc = self._loc.expand(torch.Size(batch_shape) + self.event_shape)
         return Observation(self.space, loc, self._log_scale, self.u)
 

@@ -14,7 +14,7 @@ class LogEvidence(NamedTuple):
     value: float
     stderr: float
     by_chain: Tensor
-    method: str
+    note: str  # How it was estimated, or why it is NaN.
 
 
 class Allowance:

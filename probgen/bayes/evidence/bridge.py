@@ -63,7 +63,7 @@ def estimate(target: Target, state: State, chains: int, allowance: Allowance) ->
             break
     if not found.stderr <= MAX_STDERR:
         return None
-    return LogEvidence(found.value, found.stderr, found.by_chain, "bridge sampling")
+    return LogEvidence(found.value, found.stderr, found.by_chain, "By bridge sampling.")
 
 
 class Solution(NamedTuple):

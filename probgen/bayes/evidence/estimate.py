@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable
 
+import torch
+
 from probgen.bayes.budget import Budget
 from probgen.bayes.draws import Draws
 from probgen.bayes.evidence import bridge, nested
@@ -18,19 +20,23 @@ MAX_R_HAT = 1.1
 
 def log_evidence(
     target: Target, draws: Draws, integrator: Callable[[], Integrator | None], budget: Budget
-) -> LogEvidence | str:
-    """Return the estimate, or the reason why there is none."""
+) -> LogEvidence:
+    """Return the estimate, which is NaN if there is none."""
     state, chains = draws.state, draws.diagnostics.chains
     if flat := [site.name for site in target.program.of("latent") if site.flat]:
-        return f"The prior of {flat[0]!r} is flat or masked, so the evidence is not defined."
+        return unknown(
+            draws, f"The prior of {flat[0]!r} is flat or masked, so the evidence is not defined."
+        )
     if not target.dim and not target.colours:
-        return LogEvidence(float(state.log_p[0]), 0.0, state.log_p[:chains].cpu(), "exact sum")
+        return LogEvidence(
+            float(state.log_p[0]), 0.0, state.log_p[:chains].cpu(), "By an exact sum."
+        )
     if budget.expired or not draws.finished:
-        return "The run stopped before the evidence was estimated."
+        return unknown(draws, "The run stopped before the evidence was estimated.")
     if len(state.u) < MIN_DRAWS:
-        return "There are too few draws to estimate the evidence from."
+        return unknown(draws, "There are too few draws to estimate the evidence from.")
     if draws.separate or draws.diagnostics.r_hat > MAX_R_HAT + 20 / len(state.u):
-        return "The chains disagree, so they cannot give the evidence."
+        return unknown(draws, "The chains disagree, so they cannot give the evidence.")
     budget.begin("estimating the evidence", 0)
     allowance, start = Allowance(target, budget), target.start or 0
 
@@ -39,7 +45,7 @@ def log_evidence(
 
     def by_nesting() -> LogEvidence | None:
         groups = integrator()
-        return groups and nested.estimate(groups, state.u[:, :start], chains, allowance)
+        return nested.estimate(groups, state.u[:, :start], chains, allowance) if groups else None
 
     nestable = target.groups is not None and start <= MAX_NESTED_DIM
     first, second = by_bridge, by_nesting
@@ -49,7 +55,14 @@ def log_evidence(
     enough = GOOD if nestable and first is by_bridge else bridge.MAX_STDERR
     if (best is None or best.stderr > enough) and not budget.expired:
         best = min(best, second(), key=lambda found: found.stderr if found else math.inf)
-    return best or (
+    return best or unknown(
+        draws,
         "No proposal came near enough to this posterior to estimate the evidence. More draws may "
-        "do it; otherwise compare models with arviz.loo."
+        "do it; otherwise compare models with arviz.loo.",
+    )
+
+
+def unknown(draws: Draws, reason: str) -> LogEvidence:
+    return LogEvidence(
+        math.nan, math.nan, torch.full((draws.diagnostics.chains,), math.nan), reason
     )

@@ -65,7 +65,7 @@ def leave_one_group_out(
         values = values.unflatten(0, (chains, -1))
     else:
         return ""
-    plate = groups.name or "group"
+    plate = (groups and groups.name) or "group"
     return ByGroup(
         layout.sites, plate, layout.groups, values, layout.by_observation, pointwise, stderr
     )

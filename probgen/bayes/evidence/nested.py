@@ -34,7 +34,7 @@ def estimate(
     )
 
     def replicates(count: int, n_outer: int, n_inner: int) -> Tensor:
-        found = []
+        found: list[Tensor] = []
         while len(found) < count and not (found and allowance.expired):
             points = outer.sample(n_outer, stratified=True) if outer else shared[:1, None]
             log_q = outer.log_prob(points)[:, 0] if outer else 0
@@ -79,5 +79,5 @@ def estimate(
     rounding = 1e-7 * math.sqrt(len(target.groups.owners)) if target.groups else 0
     by_chain = log_mean(each.view(chains, -1)).cpu()
     return LogEvidence(
-        float(value), float(stderr) + rounding, by_chain, "nested importance sampling"
+        float(value), float(stderr) + rounding, by_chain, "By nested importance sampling."
     )

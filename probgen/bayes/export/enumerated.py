@@ -19,7 +19,7 @@ def completed(program: Program, latents: Values, missing: list[str]) -> Values:
         nodes = poutine.trace(drawn).get_trace().nodes
         return {
             name: nodes[name]["value"].reshape(program.sites[name].value.shape) for name in missing
-        }  # type: ignore[union-attr]
+        }
 
     return _each(program, latents, draw)
 

@@ -58,7 +58,7 @@ def collect(
     def score(row: Values) -> Values:
         sites = program.run(lambda site: row.get(site.name))
         found = {name: sites[name].value for name in lacking}
-        joint = sum(site.terms().sum() for site in sites.values() if site.kind == "latent")
+        joint = torch.stack([sites[name].terms().sum() for name in latents]).sum()
         for name, site in sites.items():
             if site.kind in ("observed", "factor"):
                 cells = site.cells()
@@ -66,7 +66,7 @@ def collect(
                 joint = joint + (site.terms().sum() if site.scaled else total)
             if site.kind == "observed" and name not in own:
                 found[f"pointwise/{name}"] = site.observations(cells)
-        return found | {f"kept/{name}": sites[name].kept() for name in masked} | {"joint/": joint}  # type: ignore[operator]
+        return found | {f"kept/{name}": sites[name].kept() for name in masked} | {"joint/": joint}
 
     usual = {f"pointwise/{site.name}": torch.get_default_dtype() for site in observed}
     scored = _shaped(stored(batcher, score, latents, program.dtypes | usual), shape)

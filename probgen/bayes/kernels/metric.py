@@ -40,7 +40,7 @@ class Metric:
         self.stretch = scale.new_zeros(0) if stretch is None else stretch
         self._excess = (self.axes * (self.stretch - 1)).T.contiguous()
         if len(scale) <= MAX_DENSE:
-            self._dense = self.times(torch.eye(len(scale)).to(scale))  # type: ignore[assignment]
+            self._dense = self.times(torch.eye(len(scale)).to(scale))
 
     def times(self, v: Tensor) -> Tensor:
         if self._dense is not None:

@@ -24,7 +24,7 @@ class Window(NamedTuple):
 
     @classmethod
     def of(cls, states: list[State]) -> Self:
-        return cls(*map(torch.stack, zip(*states, strict=True)))  # type: ignore[arg-type]
+        return cls(*map(torch.stack, zip(*states, strict=True)))
 
     @property
     def last(self) -> State:

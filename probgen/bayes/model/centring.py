@@ -42,7 +42,8 @@ def prior_scale(site: Site) -> Tensor | None:
     base: Any = untransformed(site.base)[0]
     if site.flat or not isinstance(base, Normal | StudentT | Cauchy | Laplace | MultivariateNormal):
         return None
-    return base._unbroadcasted_scale_tril if base.event_shape else unexpanded(base.scale)
+    dense = isinstance(base, MultivariateNormal)
+    return base._unbroadcasted_scale_tril if dense else unexpanded(base.scale)  # type: ignore[union-attr]
 
 
 def standardiser(site: Site, summary: Tensor) -> Affine:

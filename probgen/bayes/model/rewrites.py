@@ -10,8 +10,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
+from unittest.mock import patch
 
 import torch
+from pyro.ops.special import _SafeLog
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -33,7 +35,7 @@ def rewritten(zero: Tensor | None = None, *, writable: bool = False) -> Iterator
         writable: Do so for every new tensor, so that the model can write into it.
     """
     mode = _Rewrites(zero, set() if zero is None else _FRESH if writable else _BLANK)
-    with _switched(mode, torch.float64), mode:
+    with _switched(mode, torch.float64), patch.object(_SafeLog, "apply", _safe_log), mode:
         yield
 
 
@@ -142,6 +144,11 @@ def _normal(*args: Any, **kwargs: Any) -> Tensor:
         return torch.normal(*args, **kwargs)
     mean, scale = torch.broadcast_tensors(*args)
     return mean + torch.where(scale >= 0, scale, math.nan) * torch.randn_like(mean)
+
+
+def _safe_log(x: Tensor) -> Tensor:
+    """Pyro's own, in `DiscreteHMM`, is an autograd function that `vmap` cannot map."""
+    return torch.where(x == 0, -math.inf, torch.where(x == 0, 1, x).log())
 
 
 def _bernoulli(p: Tensor) -> Tensor:

@@ -201,7 +201,9 @@ class _Recorder(BelowAutograd):
             seconds += PER_PRODUCT * result.numel() * args[1][0].numel()
         writes = [ref.storage for ref in refs if ref] if op._schema.is_mutable else []
         cost = Cost(PER_CALL, seconds, size)
-        self.calls.append(_Call(op, *given, reads, [] if writes else refs, writes, cost))
+        self.calls.append(
+            _Call(op, given[0], given[1], reads, [] if writes else refs, writes, cost)
+        )
         return result
 
 
