@@ -1,4 +1,7 @@
-"""The index of claims: D for diffusion, V for the VAE, and E for errata. The pages state them."""
+"""The index of claims, which the pages state.
+
+D is for diffusion, V for the VAE, K for Markov kernels, Z for the evidence, and E for errata.
+"""
 
 CLAIMS = {
     "D1": "A hierarchy's encoder factorises from the data upwards",
@@ -84,6 +87,24 @@ CLAIMS = {
     "V28": "Binary cross-entropy is minus that",
     "V29": "The conditional VAE's bound",
     "V30": "Averaging weights before the log tightens the bound",
+    "K1": "A metric's four operations are those of one matrix",
+    "K2": "Leapfrog is reversible, keeps volume, and is of second order",
+    "K3": "The Metropolis step gives detailed balance",
+    "K4": "HMC keeps the posterior",
+    "K5": "Each group can be accepted by itself, if the groups are conditionally independent",
+    "K6": "Independent jumps keep the posterior",
+    "K7": "The Crank-Nicolson step keeps a Student t, and once corrected the posterior",
+    "K8": "A sweep keeps the posterior, if no two cells of a colour share a term",
+    "K9": "Non-centring keeps the posterior, for any summary",
+    "K10": "The fit is a Gaussian's covariance, if points suffice and no ridge is very thin",
+    "Z1": "The evidence is the root of the bridge equation",
+    "Z2": "The bridge's standard error",
+    "Z3": "Each stratified draw has the proposal's law",
+    "Z4": "The groups' integrals are unbiased",
+    "Z5": "The nested estimate is unbiased for the evidence",
+    "Z6": "Summing by clusters is exact, if no two clusters share a term",
+    "Z7": "Weights of 1 / p(y_g | shared) leave a group out",
+    "Z8": "Adding the variance corrects a noisy reciprocal, if the noise is small and even",
     "E1": "The reverse scale is not beta",
     "E2": "The last step needs a square root, and is taken once",
     "E3": "The bridge's variance is zero at t = 1",
