@@ -34,11 +34,13 @@ def test_a_training_script_reports_a_bound(line, monkeypatch, capsys):
     assert re.search(r"held-out bound: -\d+\.\d+ ± \d", capsys.readouterr().out)
 
 
-@pytest.mark.filterwarnings("ignore:The (chains|data)")  # The priors are hardly trained.
+# The runs are cut short, and the priors hardly trained.
+@pytest.mark.filterwarnings("ignore:The (run has not converged|data lie far outside)")
 @pytest.mark.parametrize(
     ("line", "printed"),
     [
         ("recover_demand.py --days 1", r"Gaussian +error \d+ .* cover \d+%"),
+        ("recover_growth.py", r"Gaussian +error \d.* cover \d+%.*\n.*noise \d.*\n +converged [01]"),
         ("map_disease.py", r"means differ by \d"),
         ("replace_process.py --curves 200", r"means differ from the exact ones by \d"),
     ],
