@@ -96,7 +96,7 @@ CLAIMS = {
     "K7": "The Crank-Nicolson step keeps a Student t, and once corrected the posterior",
     "K8": "A sweep keeps the posterior, if no two cells of a colour share a term",
     "K9": "Non-centring keeps the posterior, for any summary",
-    "K10": "The fit is a Gaussian's covariance, if points suffice and no ridge is very thin",
+    "K10": "The fit is a Gaussian's covariance, if the points suffice",
     "Z1": "The evidence is the root of the bridge equation",
     "Z2": "The bridge's standard error",
     "Z3": "Each stratified draw has the proposal's law",

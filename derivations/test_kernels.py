@@ -367,11 +367,17 @@ def test_a_few_points_that_are_not_even_draws_give_the_covariance(rng, groups, n
     assert np.abs(fitted_variances(root @ root.T, z, groups) - 1).max() < 0.005
 
 
+@claim("K10")
+@pytest.mark.parametrize("gap", [1e-3, 1e-5, 1e-7])
+def test_draws_on_a_very_thin_ridge_give_it_too(gap):
+    covariance = 1 - gap + gap * np.eye(7)
+    z = np.random.default_rng(0).multivariate_normal(np.zeros(7), covariance, 1000)
+    assert np.abs(fitted_variances(covariance, z) - 1).max() < 0.005
+
+
 @unmet("K10")
-@pytest.mark.parametrize(
-    ("n", "width", "correlation"), [(10, 1, 0.5), (1000, 0.01, 0.5), (1000, 1, 0.99999)]
-)
-def test_too_few_or_too_close_points_or_a_very_thin_ridge_do_not(n, width, correlation):
-    covariance = correlation + (1 - correlation) * np.eye(7)
+@pytest.mark.parametrize(("n", "width"), [(10, 1), (1000, 0.01)])
+def test_too_few_or_too_close_points_do_not(n, width):
+    covariance = 0.5 + 0.5 * np.eye(7)
     z = np.random.default_rng(0).multivariate_normal(np.zeros(7), covariance, n)
     apart(fitted_variances(covariance, width * z), 1, 0.5)

@@ -47,17 +47,19 @@ def _remedy(inference: Inference, budget: Budget) -> str:
     flat = [site.name for site in target.program.of("latent") if site.flat]
     lost = [name for name in flat if not draws.values[name].abs().max() < RUNAWAY]
     lost += [name for name in flat if draws.values[name].abs().median() < 1 / RUNAWAY**2]
+    apart = draws.separate or draws.diagnostics.r_hat > 1.2
+    lost += [name for name in flat if apart and name == draws.diagnostics.worst]
     if lost:
         return (
-            f"{lost[0]!r} has a flat prior and drifts without end, so the posterior is probably "
-            "improper. Give it a proper prior."
+            f"{lost[0]!r} has a flat prior and does not settle, so the posterior may be improper. "
+            "Give it a proper prior."
         )
     if target.colours and draws.diagnostics.worst in {site.name for site in target.joint.discrete}:
         return (
             "Its values are too entangled to change one at a time. Sum it out in the model, as "
             "DiscreteHMM does for a chain."
         )
-    if draws.separate or draws.diagnostics.r_hat > 1.2:
+    if apart:
         tempering = inference.method == "hmc" and not target.colours
         return (
             "The chains stay in different places, as with separate modes. If labels or signs can "

@@ -13,7 +13,7 @@ from probgen.bayes.threads import threads_for
 
 METHODS = ("auto", "hmc", "smc")
 MAX_SMC_DIM = 200  # Beyond it, a population cannot be large enough to keep its modes.
-MAX_LOOPED_SMC_DIM = 8
+MAX_BRANCHING_SMC_DIM = 8
 
 
 class Inference(NamedTuple):
@@ -65,20 +65,18 @@ def _choose(target: Target, method: str) -> tuple[str, str]:
         return method, "it was asked for"
     if not target.dim:
         return "hmc", "all the latents are discrete, so only its discrete steps are needed"
+    if not target.differentiable and temperable:
+        return "smc", "the density has no gradient"
     if not target.differentiable:
+        return "hmc", "there is no gradient, so its steps are a random walk"
+    if not temperable or target.dim > MAX_SMC_DIM:
         return (
-            ("smc", "the density has no gradient")
-            if temperable
-            else ("hmc", "there is no gradient, so its steps are a random walk")
+            "hmc",
+            "the density has a gradient, and the model is too large or too discrete to temper",
         )
-    if temperable and target.marginal_batcher.looped and target.dim <= MAX_LOOPED_SMC_DIM:
-        return "smc", "the model may branch on its latents, and there are few of them"
-    return (
-        "hmc",
-        "the density has a gradient, and the warm-up found no separate modes"
-        if temperable and target.dim <= MAX_SMC_DIM
-        else "the density has a gradient, and the model is too large or too discrete to temper",
-    )
+    if target.marginal_batcher.branching and target.dim <= MAX_BRANCHING_SMC_DIM:
+        return "smc", "the model branches on its latents, and there are few of them"
+    return "hmc", "the density has a gradient, and the warm-up found no separate modes"
 
 
 def describe(inference: Inference) -> str:

@@ -136,7 +136,9 @@ def _checks(inference: Inference, converged: bool, budget: Budget) -> _Checks:
         notes = groups.left_out({name: v for name, v in own.items() if name not in replaced})
         own, found = own | replaced, by_group
         where = "log_likelihood" if by_group.pointwise else "group_log_likelihood"
-        notes.append(f"{where} has each {by_group.plate!r} with its own latents integrated out.")
+        some = f", at {by_group.values.shape[1]} draws of each chain"
+        some *= by_group.values.shape[:2].numel() < len(draws.state.u)
+        notes.append(f"{where} has each {by_group.plate!r} with its latents integrated out{some}.")
     attrs = {
         "converged": int(converged),
         "log_evidence": evidence.value,
@@ -165,5 +167,5 @@ def _attrs(inference: Inference) -> dict[str, Any]:
         "batched": int(not batcher.looped),
         "batching_note": batcher.looped
         * f"The model ran one draw at a time, which is about a hundred times slower, since "
-        f"{batcher.reason}. Use torch.where for branches, and torch for NumPy.",
+        f"{batcher.reason}. Use torch in place of NumPy, and torch.where for many branches.",
     }

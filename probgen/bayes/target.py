@@ -79,11 +79,12 @@ class Target:
             )
             parts = [self.evaluate(u[rows], codes[rows], names, beta) for rows in chunks]
             return {name: torch.cat([part[name] for part in parts]) for name in names}
-        inputs, looped = self._inputs(u, codes), self.marginal_batcher.looped
+        inputs, batcher = self._inputs(u, codes), self.marginal_batcher
         if beta is not None:
             inputs["beta"] = beta
-        found = self._replayer(inputs, names, record=not looped)
-        calls = PYTHON * len(u) if looped else 1 if self._replayer.tape else PYTHON
+        runs = batcher.runs
+        found = self._replayer(inputs, names, record=not batcher.branching)
+        calls = 1 if self._replayer.tape else PYTHON * (batcher.runs - runs)
         share = 1 if "gradient" in names else FORWARD
         self.work += share * (calls * self.overhead + len(u) * self.per_row)
         return found
@@ -126,6 +127,8 @@ class Target:
 
     def measure(self, u: Tensor, codes: Tensor) -> None:
         """Find out whether there is a gradient, and what one evaluation costs."""
+        batcher = self.marginal_batcher
+        runs = batcher.runs
         try:
             tape = Tape(lambda inputs: self._density(inputs, True), self._inputs(u, codes))
         except (RuntimeError, ValueError) as error:  # As from numpy() on a latent.
@@ -133,8 +136,8 @@ class Target:
                 raise
             self.differentiable = False
             return self.measure(u, codes)
-        cost, batcher = tape.cost(["gradient", "log_p"]), self.marginal_batcher
-        self.overhead = cost.overhead / (len(u) if batcher.looped else 1) + 2e-5
+        cost = tape.cost(["gradient", "log_p"])
+        self.overhead = cost.overhead / (batcher.runs - runs) + 2e-5
         self.per_row = cost.arithmetic / len(u) + 1e-8 * self.dim + 1e-8
         # Enough to hide Python's cost. Any more only falls out of the cache.
         rows = min(MAX_BYTES * len(u) / (cost.bytes + 1), 30 * self.overhead / self.per_row)

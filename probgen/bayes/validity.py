@@ -30,7 +30,7 @@ def census(target: Target, state: State) -> Undefined:
     parts, far = [f"{near:.1%} of points close to the posterior's draws"] * (near > 0), 0.0
     if not any(site.flat for site in target.program.of("latent")):
         u, codes = target.draw(n)
-        reach = MAX_LOG + 100 * state.u.std(0).nan_to_num(0) + state.u.mean(0).abs()
+        reach = MAX_LOG + 100 * (a.u - b.u).abs().mean(0) + state.u.mean(0).abs()
         far, of_prior = _share(target, u, codes, (u.abs() < reach).all(1))
         parts, site = [f"{far:.0%} of the prior's draws"] * (far >= 0.005) + parts, site or of_prior
     if not parts:

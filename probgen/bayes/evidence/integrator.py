@@ -62,7 +62,7 @@ class Integrator:
     def _run(self, shared: Tensor, local: Tensor, log_q: Tensor) -> Tensor:
         target, rows = self.target, len(shared) * len(local)
         inputs = {"shared": shared, "local": local, "log_q": log_q}
-        found = self._replayer(inputs, ("sums",), record=not target.marginal_batcher.looped)
+        found = self._replayer(inputs, ("sums",), record=not target.marginal_batcher.branching)
         if (tape := self._replayer.tape) is not None:
             self.seconds_per_row = sum(tape.cost(["sums"])[:2]) / rows
         else:

@@ -22,7 +22,7 @@ from probgen.bayes.target import Target
 
 BLOCK = 128  # Posterior draws that use the same draws of the groups' latents.
 MIN_INNER, MAX_INNER = 8, 2048  # In each of two independent sets.
-MIN_DRAWS = 400  # Where the draws may be thinned to save work.
+MIN_DRAWS = 1000  # Where the draws may be thinned to save work.
 AIM, ROUGH, MAX_STDERR = 0.01, 0.1, 0.5  # Of one value, as a root mean square.
 
 

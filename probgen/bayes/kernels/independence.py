@@ -24,7 +24,7 @@ def jump(
 def crank_nicolson(
     density: Density, state: State, centre: Tensor, root: Metric, step: Tensor
 ) -> tuple[State, Tensor]:
-    """Propose steps that preserve a Student t (Kamatani, 2018). A step of 1 is a fresh draw."""
+    """Propose steps that preserve a Student t (Kamatani, 2018). Their size is from 0 to 1."""
     z = root.inverse(state.u - centre)
     power = (z.shape[1] + FREEDOM) / 2
     radius = FREEDOM + z.square().sum(1, keepdim=True)

@@ -2,8 +2,8 @@
 stretch along a few axes.
 
 Each is fitted so that points and gradients get the same covariance (Seyboldt et al.'s choice for
-nutpie). For a Gaussian that is its covariance exactly, from any points that span the space, since
-the sampling errors of the two cancel. Otherwise it lies between the width of the whole posterior
+nutpie). For a Gaussian that is its covariance, from only a few points for each dimension, since the
+sampling errors of the two cancel. Otherwise it lies between the width of the whole posterior
 and that of its narrow places.
 """
 
@@ -78,7 +78,7 @@ def fit(z: Tensor, g: Tensor, groups: tuple[int, int] | None = None) -> Metric:
     scale = (width / _rms(g).maximum(0.01 / width)).sqrt()
     z, g, blocks = z / scale, g * scale, None
     # Each is now as large as the other. Small moves say as much about curvature as large ones.
-    unit = _rms(z).median()
+    unit = _rms(z).median().clamp(max=1)
     z, g = z / unit, g / unit
     if groups is not None and 1 < groups[1] <= len(z) / ROWS_PER_AXIS:
         local = [v[:, -math.prod(groups) :].view(len(z), *groups).transpose(0, 1) for v in (z, g)]

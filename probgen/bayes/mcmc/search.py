@@ -72,7 +72,8 @@ def search(target: Target, walkers: int, budget: Budget) -> tuple[Sampler, int]:
 
 def _starts(target: Target, walkers: int, budget: Budget) -> State:
     """Start some walkers at the best of many points, and others at quite ordinary ones."""
-    seconds = min(0.1, budget.left / 10) if target.dim < 100 else 0
+    # A model that branches is drawn from one run at a time.
+    seconds = min(0.1, budget.left / 10) * (target.dim < 100 and not target.batcher.branching)
     n = int(max(4 * walkers, min(MAX_CANDIDATES, seconds / target.seconds_per_row)))
     u, codes = starts.candidates(target, n, n // 2)
     turns = torch.arange(walkers, device=u.device)

@@ -1,17 +1,20 @@
 """Running a function of one draw on many draws.
 
 `torch.vmap` hides the dim of draws from the function, so indexing and sums keep their meaning. It
-cannot follow a branch on a value, or NumPy. Such a function runs on one draw at a time.
+cannot follow a branch on a value, so a function with one runs once for each path that the draws
+take. One that calls NumPy runs on one draw at a time.
 """
 
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from probgen.algorithms.chunks import pieces
+from probgen.bayes.model.branches import Fork, Unanimous
 from probgen.bayes.model.rewrites import rewritten
 from probgen.bayes.model.sites import is_out_of_memory
 from probgen.bayes.model.tape import Values
@@ -19,7 +22,8 @@ from probgen.bayes.model.tape import Values
 Function = Callable[[Values], Values]
 
 # From the quickest. "writable" also lets a model write draws into a tensor that it has made.
-WAYS = ("mapped", "writable", "looped")
+WAYS = ("mapped", "writable", "forked", "looped")
+MIN_JUDGED = 32  # Draws, to tell that they take too many paths for forking to pay.
 
 
 class Batcher:
@@ -28,18 +32,25 @@ class Batcher:
     Attributes:
         reason: Why the way is not the quickest, if it is not.
         chunk: The most draws to run at once.
+        runs: How often a function has been run, each time at Python's full cost.
     """
 
     def __init__(self) -> None:
         self.way, self.reason, self.chunk = WAYS[0], "", 64
+        self.runs = 0
 
     @property
     def looped(self) -> bool:
         return self.way == "looped"
 
+    @property
+    def branching(self) -> bool:
+        """Whether different draws may take different paths through the function."""
+        return self.way in ("forked", "looped")
+
     def choose(self, function: Function, values: Values) -> Values:
         """Slow down until the function gives what plain runs give, on a few draws."""
-        expected = _looped(function, values)
+        expected = self._looped(function, values)
         while not self.looped:
             try:
                 if agree(self.once(function, values), expected):
@@ -55,23 +66,30 @@ class Batcher:
 
     def once(self, function: Function, values: Values, *, random: bool = False) -> Values:
         """Return the function's results for all the draws, run in one piece."""
-        if self.looped:
-            return _looped(function, values)
+        n, forked, writable = _length(values), self.way == "forked", self.way != "mapped"
+        if self.looped or (forked and n == 1):
+            return self._looped(function, values)
 
         def one(values: Values, zero: Tensor) -> Values:
-            with rewritten(zero if random or writable else None, writable=writable):
+            with (
+                Unanimous() if forked else nullcontext(),
+                rewritten(zero if random or writable else None, writable=writable),
+            ):
                 return function(values)
 
-        writable, zeros = self.way == "writable", torch.zeros(_length(values), dtype=torch.bool)
+        zeros = torch.zeros(n, dtype=torch.bool)
+        self.runs += 1
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "There is a performance drop")
                 return torch.vmap(one, randomness="different" if random else "error")(values, zeros)
+        except Fork as fork:
+            return self._forked(function, values, fork.branches, random)
         except (RuntimeError, ValueError) as error:
             # A rejection sampler cannot be mapped, which says nothing about the density.
             if not random or is_out_of_memory(error):
                 raise
-        return _looped(function, values)
+        return self._looped(function, values)
 
     def crossed(
         self, function: Callable[[Values, Tensor], Values], values: Values, others: Tensor
@@ -106,6 +124,25 @@ class Batcher:
                 found[name][rows] = v
         return found
 
+    def _forked(self, function: Function, values: Values, branches: Tensor, random: bool) -> Values:
+        order, runs = branches.argsort(stable=True), self.runs
+        parts = [
+            self.once(function, {k: v[rows.to(v.device)] for k, v in values.items()}, random=random)
+            for rows in order.split(branches.bincount().tolist())
+        ]
+        if self.runs - runs > len(order) / 2 and len(order) >= MIN_JUDGED:
+            self.way, self.reason = "looped", "most draws take a path of their own through it"
+        back = order.argsort()
+        return {name: torch.cat([part[name] for part in parts])[back] for name in parts[0]}
+
+    def _looped(self, function: Function, values: Values) -> Values:
+        rows, found = {name: v.unbind() for name, v in values.items()}, []
+        for i in range(_length(values)):
+            with rewritten():
+                found.append(function({name: v[i] for name, v in rows.items()}))
+        self.runs += len(found)
+        return {name: torch.stack([one[name] for one in found]) for name in found[0]}
+
 
 def blank(n: int) -> Values:
     """Return the input of n draws of a function that takes nothing."""
@@ -119,11 +156,3 @@ def agree(a: Values, b: Values) -> bool:
 
 def _length(values: Values) -> int:
     return len(next(iter(values.values())))
-
-
-def _looped(function: Function, values: Values) -> Values:
-    rows, found = {name: v.unbind() for name, v in values.items()}, []
-    for i in range(_length(values)):
-        with rewritten():
-            found.append(function({name: v[i] for name, v in rows.items()}))
-    return {name: torch.stack([one[name] for one in found]) for name in found[0]}

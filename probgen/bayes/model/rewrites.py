@@ -138,6 +138,11 @@ def _poisson(rate: Tensor) -> Tensor:
     return torch.where(usual, torch.poisson(torch.where(usual, rate, 0)), large)
 
 
+def _binomial(count: Tensor, p: Tensor) -> Tensor:
+    """`vmap` shapes the result after the count alone."""
+    return torch.binomial(count + torch.zeros_like(p), p)
+
+
 def _normal(*args: Any, **kwargs: Any) -> Tensor:
     """An undefined scale gives an undefined draw, where torch raises."""
     if len(args) != 2 or kwargs or not all(isinstance(v, Tensor) for v in args):
@@ -166,6 +171,7 @@ _REPLACED: dict[Any, Callable[..., Any]] = {
     torch.linalg.eigh: _eigh,
     torch.linalg.solve: _or_nan(torch.linalg.solve_ex),
     torch.poisson: _poisson,
+    torch.binomial: _binomial,
     torch.normal: _normal,
     torch.bernoulli: _bernoulli,
 }

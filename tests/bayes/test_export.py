@@ -1,5 +1,7 @@
 """ArviZ's container. CI runs this file on ArviZ 0.23 and on 1.x."""
 
+import warnings
+
 import arviz as az
 import matplotlib
 import numpy as np
@@ -9,10 +11,11 @@ import pyro.distributions as dist
 import pytest
 import torch
 from pyro.infer import MCMC, NUTS
-from pyro.infer.autoguide import AutoDelta
-from scipy import stats
+from pyro.infer.autoguide import AutoDelta, AutoNormalMessenger, init_to_value
+from scipy import special, stats
 
 import probgen
+from tests.bayes.exact import SCHOOLS, Subjects, exact_schools, schools
 from tests.helpers import assert_mean, small
 
 matplotlib.use("agg")
@@ -29,9 +32,7 @@ def line(x, y=None):
 
 
 def run(model, *args, **options):
-    return probgen.posterior(
-        model, *args, **{"draws": 50, "chains": 2, "progress": False} | options
-    )
+    return probgen.posterior(model, *args, progress=False, **options)
 
 
 def guide_with(scale):
@@ -50,12 +51,12 @@ def test_every_group_is_there_and_the_log_likelihood_is_right():
     ]:
         assert idata[group][name].dims == ("chain", "draw", "point")
     assert idata.observed_data["y"].sel(point="b") == Y[1].item()
-    assert idata.sample_stats["log_marginal_likelihood"].shape == (2,)
+    assert idata.sample_stats["log_marginal_likelihood"].shape == (4,)
     assert_mean(idata.prior["slope"].values[0] ** 2, 1)
 
 
 def test_arviz_summarises_compares_plots_and_stores_it(tmp_path):
-    fits = {"line": run(line, X, Y, draws=500), "flat": run(line, 0 * X, Y, draws=500)}
+    fits = {"line": run(line, X, Y), "flat": run(line, 0 * X, Y)}
     idata = fits["line"]
     assert az.summary(idata).loc["slope", "r_hat"] == pytest.approx(1, abs=0.02)
     covariance = np.outer(X, X) + np.eye(6)
@@ -63,10 +64,7 @@ def test_arviz_summarises_compares_plots_and_stores_it(tmp_path):
     rest = sum(stats.multivariate_normal(cov=covariance[np.ix_(i, i)]).logpdf(Y[i]) for i in others)
     exact, loo = 6 * stats.multivariate_normal(cov=covariance).logpdf(Y) - rest, az.loo(idata)
     assert (loo.elpd_loo if OLD else loo.elpd) == pytest.approx(exact, abs=0.15)
-    assert (
-        az.compare({"line": idata, "other": run(line, -(X.flip(0) ** 2), Y, draws=500)}).index[0]
-        == "line"
-    )
+    assert az.compare({"line": idata, "other": run(line, -(X.flip(0) ** 2), Y)}).index[0] == "line"
     az.plot_ppc(idata, num_pp_samples=5) if OLD else az.plot_ppc_dist(idata, num_samples=5)
     idata.to_netcdf(tmp_path / "fit.nc")
     back = az.from_netcdf(tmp_path / "fit.nc")
@@ -91,8 +89,8 @@ def test_dims_follow_plates_and_columns_and_keep_real_axes_of_one():
     idata = run(model, dims={"lone": ["mine"]})
     found = idata.posterior
     assert found["x"].dims[2:] == ("day", "x_column")
-    assert found["one"].sel(one_column="b").shape == (2, 50)
-    assert (found["lone"].dims[2:], found["lone"].shape) == (("mine",), (2, 50, 1))
+    assert found["one"].sel(one_column="b").shape == (4, 1000)
+    assert (found["lone"].dims[2:], found["lone"].shape) == (("mine",), (4, 1000, 1))
     assert idata.posterior_predictive["y"].dims[2:4] == ("day", "single")
 
 
@@ -103,8 +101,8 @@ def test_observations_outside_a_plate_are_each_scored_and_drawn():
 
     idata = run(model)
     for group in (idata.log_likelihood, idata.posterior_predictive):
-        assert group["y"].shape == group["z"].shape == (2, 50, 6)
-    assert len(np.unique(idata.posterior_predictive["z"])) > 590
+        assert group["y"].shape == group["z"].shape == (4, 1000, 6)
+    assert len(np.unique(idata.posterior_predictive["z"])) > 23_900
 
 
 @pytest.mark.filterwarnings("ignore:The guide is far")
@@ -134,6 +132,68 @@ def test_own_latents_are_found_in_any_plate_and_masked_cells_are_left_out():
     }
 
 
+def test_masked_cells_leave_every_group():
+    def model():
+        m = pyro.sample("m", dist.Normal(0, 1))
+        with pyro.plate("point", 6), pyro.poutine.mask(mask=Y > -0.3):
+            pyro.sample("y", dist.Normal(m, 1), obs=Y)
+
+    idata = run(model)
+    for group in ("log_likelihood", "posterior_predictive", "prior_predictive", "observed_data"):
+        assert list(idata[group]["y"]["y_unmasked"]) == [1, 3, 4, 5]
+    assert np.size(az.loo_pit(idata, y="y") if OLD else az.loo_pit(idata)["y"]) == 4
+
+
+def test_the_prior_groups_are_right_or_absent():
+    def tilted():
+        pyro.factor("tilt", pyro.sample("m", dist.Normal(0, 1)))
+
+    def vague():
+        pyro.sample(
+            "y", dist.Poisson(pyro.sample("m", dist.Normal(0, 100)).exp()), obs=Y[5].floor()
+        )
+
+    idata = run(tilted)
+    assert not hasattr(idata, "prior")
+    assert "'tilt'" in idata.posterior.attrs["prior_note"]
+    idata = run(vague)
+    m, counts = idata.prior["m"].values, idata.prior_predictive["y"].values
+    assert counts.min() >= 0
+    assert np.log(counts[m > 20]) == pytest.approx(m[m > 20], abs=1e-3)
+
+
+@pytest.mark.parametrize("centred", [True, False])
+def test_loo_on_eight_schools_leaves_out_whole_schools(centred):
+    sigma, y = SCHOOLS
+    others = [torch.arange(8) != i for i in range(8)]
+    exact = [exact_schools(sigma, y)[2] - exact_schools(sigma[i], y[i])[2] for i in others]
+    loo = az.loo(run(schools, sigma, y, centred), pointwise=True)
+    assert (loo.loo_i if OLD else loo.elpd_i).values == pytest.approx(exact, abs=0.05)
+
+
+def test_compare_on_eight_schools():
+    def pooled(sigma, y):
+        mu = pyro.sample("mu", dist.Normal(0.0, 5.0))
+        with pyro.plate("school", len(y)):
+            pyro.sample("y", dist.Normal(mu, sigma), obs=y)
+
+    sigma, y = SCHOOLS
+    fits = {"partial": run(schools, sigma / 3, y), "full": run(pooled, sigma / 3, y)}
+    with warnings.catch_warnings(action="ignore"):  # The pooled model fits too badly for PSIS.
+        assert list(az.compare(fits).index) == ["partial", "full"]
+
+
+def test_loo_by_subject_where_each_has_several_readings():
+    data = Subjects.simulate(30)
+    idata = run(data.model)
+    idata["log_likelihood"] = idata["group_log_likelihood"]
+    loo = az.loo(idata, pointwise=True)
+    exact = data.log_mass()
+    each = data.log_likelihoods(*data.grid())
+    expected = special.logsumexp(exact) - special.logsumexp(exact[..., None] - each, (0, 1))
+    assert (loo.loo_i if OLD else loo.elpd_i).values == pytest.approx(expected, abs=0.15)
+
+
 def test_a_variational_fit_is_marked_and_carries_its_pareto_k():
     good = probgen.to_arviz(line, guide_with(1.1), X, Y, draws=500).posterior
     assert good["slope"].shape == (1, 500)
@@ -149,6 +209,13 @@ def test_a_variational_fit_is_marked_and_carries_its_pareto_k():
             assert probgen.to_arviz(model, guide, draws=500).posterior.attrs["pareto_k"] > 0.7
 
 
+def test_a_messenger_guide_is_weighed_without_the_observations():
+    guide = AutoNormalMessenger(
+        line, init_loc_fn=init_to_value(values={"slope": torch.tensor(MEAN)}), init_scale=0.6
+    )
+    assert probgen.to_arviz(line, guide, X, Y, draws=500).posterior.attrs["pareto_k"] < 0.5
+
+
 def test_an_mcmc_run():
     mcmc = MCMC(NUTS(line), 50, 50, disable_progbar=True)
     with pytest.raises(ValueError, match="has not run"):
@@ -160,7 +227,7 @@ def test_an_mcmc_run():
 
 
 def test_predict_at_new_inputs():
-    idata, new = run(line, X, Y, draws=500), torch.tensor([10.0, -3.0])
+    idata, new = run(line, X, Y), torch.tensor([10.0, -3.0])
     found = probgen.predict(line, idata, new).posterior_predictive
     assert np.allclose(found["mean"], idata.posterior["slope"].values[..., None] * new.numpy())
     noise = (found["y"] - found["mean"]).values.reshape(-1, 2)
