@@ -141,7 +141,7 @@ def main():
         print(
             f"{CASES[case]}: distance {score(x) / floor:.2f}, evidence off by "
             f"{attrs['log_evidence'] - evidence:.3f} ± {attrs['log_evidence_stderr']:.3f}, "
-            f"ESS {attrs['ess']:.0f} from {attrs['particles']} particles, {seconds:.0f} CPU s",
+            f"ESS {attrs['ess']:.0f} by {attrs['inference_method']}, {seconds:.0f} CPU s",
             flush=True,
         )
         for name, settings in peers(p).items() if args.peers else ():

@@ -30,7 +30,10 @@ def _alias(tensor, device):
     layout = (twin, tensor.storage_offset(), tensor.shape, tensor.stride())
     if device == CPU:
         return torch.empty(0, dtype=tensor.dtype).set_(*layout)
-    alias = torch._C._acc.create_empty_tensor((0,), tensor.dtype)
+    return _point(torch._C._acc.create_empty_tensor((0,), tensor.dtype), *layout)
+
+
+def _point(alias, *layout):
     # Only the CPU's kernels know how to point a tensor at memory, and they never read it.
     keys = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
     return aten.set_.source_Storage_storage_offset.redispatch(keys, alias, *layout)
@@ -50,6 +53,10 @@ def _run(func, *args, **kwargs):
     originals = {id(twins[id(v)]): v for v in tensors}
     args, kwargs = tree_map_only(torch.Tensor, lambda v: twins[id(v)], (args, kwargs))
     result = func(*args, **kwargs | ({"device": CPU} if "device" in kwargs else {}))
+    if torch.Tag.inplace_view in func.tags and there:  # As squeeze_, which changes the layout.
+        original = tensors[0]
+        layout = result.storage_offset(), result.shape, result.stride()
+        return _point(original, original.untyped_storage(), *layout)
     home = CPU if target.type == "cpu" else OTHER
     return tree_map_only(
         torch.Tensor, lambda v: originals[id(v)] if id(v) in originals else _alias(v, home), result

@@ -120,8 +120,17 @@ def use_a_posterior(device):
     def model():
         pyro.sample("y", pyro.distributions.Normal(prior.prior("x"), 1).to_event(1), obs=y)
 
-    found = probgen.posterior(model, draws=100, progress=False, seed=0).posterior["x"]
-    assert_mean(found.values.reshape(40, -1).mean(1), 2)
+    def grouped():
+        shared = pyro.sample("shared", pyro.distributions.Normal(0 * y[0], 1))
+        with pyro.plate("unit", 4):
+            sign = 2 * pyro.sample("label", pyro.distributions.Bernoulli(0.5 + 0 * y[0])) - 1
+            x = prior.prior("x")[..., 0]
+            pyro.sample("y", pyro.distributions.Normal(x + 0 * sign * shared, 1), obs=y.expand(4))
+
+    for each, method in ((model, "hmc"), (model, "smc"), (grouped, "auto")):
+        found = probgen.posterior(each, draws=250, method=method, progress=False, seed=0).posterior
+        assert_mean(found["x"].values.reshape(40, -1).mean(1), 2)
+        assert found.attrs["evidence_reliable"]
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -1,5 +1,6 @@
 """A stretch of the walkers' history, and what is learned from it."""
 
+import math
 from typing import NamedTuple, Self
 
 import torch
@@ -11,6 +12,8 @@ from probgen.bayes.kernels.metric import Metric
 from probgen.bayes.kernels.state import State
 from probgen.bayes.recentring import recentre
 from probgen.bayes.target import Target
+
+MIN_SPLIT, DIRECTIONS = 12, 3
 
 
 class Window(NamedTuple):
@@ -69,10 +72,27 @@ class Window(NamedTuple):
 
 
 def disagreement(u: Tensor, log_p: Tensor) -> float:
-    """Return the largest R-hat between the walkers of (iterations, walkers, ...)."""
+    """Return the largest R-hat between the walkers of (iterations, walkers, ...).
+
+    Modes can lie apart along a direction in which no single latent shows it. So the first half of
+    the iterations finds the directions in which walkers differ most, and the second judges them.
+    """
     if min(log_p.shape) < 2:
         return 1.0
-    cells = torch.cat([u, log_p[..., None]], 2).permute(2, 1, 0).cpu()
+    worst = _r_hat(torch.cat([u, log_p[..., None]], 2))
+    if len(u) < MIN_SPLIT or u.shape[2] < 2:
+        return worst
+    first, second = (half - u[0].mean(0) for half in u.tensor_split(2))
+    means = first.mean(0)
+    within = metrics.spread((first - means).flatten(0, 1))
+    axes = torch.linalg.svd(within.inverse(means - means.mean(0)), full_matrices=False).Vh
+    along = within.inverse(second.flatten(0, 1)) @ axes[:DIRECTIONS].T
+    # Half the iterations would by chance show twice the excess.
+    return max(worst, math.sqrt((1 + _r_hat(along.unflatten(0, second.shape[:2])) ** 2) / 2))
+
+
+def _r_hat(cells: Tensor) -> float:
+    cells = cells.permute(2, 1, 0).cpu()
     # A constant can be a last digit off from walker to walker.
     cells = cells[cells.std((1, 2)) > 1e-12 * cells.abs().amax((1, 2))]
     return float(r_hat(cells.numpy()).max(initial=1))
