@@ -22,6 +22,7 @@ nav:
   - probgen: index.md
   - first-model.md
   - priors.md
+  - posterior.md
   - worked-models.md
   - tables.md
   - gaps.md

@@ -6,6 +6,7 @@ from probgen.bayes import planning
 from probgen.bayes.budget import Budget
 from probgen.bayes.draws import Draws
 from probgen.bayes.mcmc import run as mcmc
+from probgen.bayes.mcmc.warmup import Unsuited
 from probgen.bayes.model.structure import StructureError
 from probgen.bayes.smc import run as smc
 from probgen.bayes.target import Target
@@ -43,7 +44,7 @@ def _infer(target: Target, method: str, chains: int, draws: int, budget: Budget)
             with threads_for(target, mcmc.MAX_WALKERS):
                 found = mcmc.run(target, chains, draws, budget, may_give_up=may_give_up)
             return Inference(target, found, "hmc", reason)
-        except mcmc.Unsuited as error:
+        except Unsuited as error:
             reason = str(error)
     with threads_for(target, chains * draws // 4):
         return Inference(target, smc.run(target, chains, draws, budget), "smc", reason)

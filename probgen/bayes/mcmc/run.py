@@ -16,6 +16,7 @@ from probgen.bayes.kernels.state import State
 from probgen.bayes.mcmc import warmup
 from probgen.bayes.mcmc.sampler import MAX_LEAPFROGS, Report, Sampler
 from probgen.bayes.mcmc.search import search
+from probgen.bayes.mcmc.warmup import APART, Unsuited
 from probgen.bayes.mcmc.window import Window, disagreement
 from probgen.bayes.target import Target
 
@@ -27,10 +28,6 @@ MAX_THINNING = 128
 EFFECTIVE_SHARE, POLISH_WORK = 0.4, 60.0
 
 
-class Unsuited(Exception):
-    """HMC does not suit this posterior. The message says why."""
-
-
 def run(target: Target, chains: int, draws: int, budget: Budget, *, may_give_up: bool) -> Draws:
     """Return draws, which may not have converged.
 
@@ -39,11 +36,9 @@ def run(target: Target, chains: int, draws: int, budget: Budget, *, may_give_up:
     """
     with budget.keeping(budget.share(0.3)):
         sampler, restarted = search(target, _walkers(target, chains), budget)
-        window = warmup.tune(sampler, budget, 1 if may_give_up else warmup.EXTRA_WINDOWS)
+        window = warmup.tune(sampler, budget, may_give_up=may_give_up)
     if window is None:
         return assess(target, sampler.state, chains, {})._replace(finished=False)
-    if may_give_up and not budget.expired and warmup.separated(window):
-        raise Unsuited("HMC's walkers stayed apart, as they do in separate modes")
     planning.verify(target, window.u[-8:].flatten(0, 1), window.codes[-8:].flatten(0, 1))
     warmup.settle(sampler, window, budget)
     if may_give_up and sampler.joint.needed > 2 * MAX_LEAPFROGS:
@@ -143,7 +138,7 @@ def _sample(
         if growth == 1 or (history.thinning >= MAX_THINNING and not budget.timed):
             return found, retries
         if may_give_up and found.separate and history.thinning >= 4 * thinning:
-            raise Unsuited("HMC's walkers stayed apart, as they do in separate modes")
+            raise Unsuited(APART)
         more = math.ceil(history.size / 2 * math.log2(growth))
         del found
 

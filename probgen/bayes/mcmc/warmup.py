@@ -1,6 +1,7 @@
 """The rest of the warm-up: fitting the metric, trajectories and proposals in equilibrium."""
 
 import math
+from itertools import zip_longest
 
 import torch
 from torch import Tensor
@@ -13,24 +14,44 @@ from probgen.bayes.mcmc.window import Window, disagreement
 # The least iterations in each window, and the least points over all walkers.
 WINDOWS = ((8, 100), (12, 250), (20, 600))
 EXTRA_WINDOWS = 2  # Each twice as long as the last, while the walkers disagree.
+EARLY_LEAPFROGS = (16, 32)  # The most in the first windows, whose metric is still rough.
+PATIENCE = 3.0  # The nominal seconds after which another window counts as costly.
 SETTLING = 10  # Iterations in which only the step sizes are tuned.
-MAX_R_HAT = 1.3
+MAX_R_HAT, FAR_R_HAT = 1.3, 2.0
 MAX_PROPOSAL_DIM = 32
 COMPONENTS = 4
 MIN_JUMP_RATE = 0.25  # For whole points. A group's rare jumps between modes are worth more.
+APART = "HMC's walkers stayed apart, as they do in separate modes"
 
 
-def tune(sampler: Sampler, budget: Budget, extra: int = EXTRA_WINDOWS) -> Window | None:
-    """Tune the sampler, and return its last window, or None if the time ran out before any."""
-    walkers, window = len(sampler.state.u), None
+class Unsuited(Exception):
+    """HMC does not suit this posterior. The message says why."""
+
+
+def tune(sampler: Sampler, budget: Budget, *, may_give_up: bool) -> Window | None:
+    """Tune the sampler, and return its last window, or None if the time ran out before any.
+
+    Raises:
+        Unsuited: If `may_give_up`, and the walkers stay far apart, or apart at a high cost.
+    """
+    target, walkers, window = sampler.target, len(sampler.state.u), None
+    most, begun = sampler.joint.max_leapfrogs, target.work
     lengths = [max(least, math.ceil(rows / walkers)) for least, rows in WINDOWS]
     budget.begin("tuning", sum(lengths) + SETTLING)
-    for turn, length in enumerate([*lengths, *(lengths[-1] * 2 << i for i in range(extra))]):
-        if turn >= len(lengths):
-            if window is None or not separated(window):
-                break
-            budget.begin("tuning further", length + SETTLING)
-        states = []
+    extra = [lengths[-1] * 2 << i for i in range(EXTRA_WINDOWS)]
+    for turn, (length, limit) in enumerate(zip_longest(lengths + extra, EARLY_LEAPFROGS)):
+        if window is not None and limit is None:
+            further = turn >= len(lengths)
+            apart = disagreement(window.u, window.log_p) > MAX_R_HAT
+            costly = sampler.joint.needed > EARLY_LEAPFROGS[-1]
+            costly |= further and target.work - begun > PATIENCE
+            if apart and may_give_up and costly:
+                raise Unsuited(APART)
+            if further and not apart:
+                return window
+            if further:
+                budget.begin("tuning further", length + SETTLING)
+        states, sampler.joint.max_leapfrogs = [], min(most, limit or most)
         for i in range(length):
             if budget.expired:
                 return window
@@ -38,9 +59,12 @@ def tune(sampler: Sampler, budget: Budget, extra: int = EXTRA_WINDOWS) -> Window
             states.append(sampler.state)
             budget.advance()
         window = Window.of(states[length // 8 :])
-        window = window.recentred(sampler.target, torch.ones_like(window.log_p[0]) > 0)
+        window = window.recentred(target, torch.ones_like(window.log_p[0]) > 0)
         sampler.state = window.last
+        sampler.joint.max_leapfrogs = most
         refit(sampler, window)
+    if may_give_up and window is not None and disagreement(window.u, window.log_p) > FAR_R_HAT:
+        raise Unsuited(APART)
     return window
 
 
@@ -82,10 +106,6 @@ def refit(sampler: Sampler, window: Window) -> None:
     if groups.size <= MAX_PROPOSAL_DIM:
         local = window.u[..., target.start :].transpose(0, 1).reshape(-1, groups.count, groups.size)
         sampler.proposal, sampler.jumps = proposal.fit(local, COMPONENTS), 2
-
-
-def separated(window: Window) -> bool:
-    return disagreement(window.u, window.log_p) > MAX_R_HAT
 
 
 def _quarter_orbit(width: Tensor) -> Tensor:
