@@ -17,6 +17,7 @@ from probgen.bayes.target import Target
 ACCEPTANCE = 0.85
 MAX_LEAPFROGS = 128
 JITTER = 0.3  # Each walker's step lies within this share of the tuned one.
+SLACK = 4.0  # So that two rejections in a row change nothing.
 
 
 class Report(NamedTuple):
@@ -33,12 +34,15 @@ class Trajectory:
 
     Attributes:
         diverged: Marks those that have diverged since `tighten` was last called.
+        caution: While tuning, a walker that keeps being rejected has its steps shortened by this
+            factor, where it is below 1. That frees it from a stiff place in the tails.
     """
 
     def __init__(self, step: Tensor, max_leapfrogs: int) -> None:
         self.step, self.length = step, torch.full_like(step, math.pi / 2)
         self.max_leapfrogs, self.reach = max_leapfrogs, 1.0
         self.diverged = torch.zeros_like(step, dtype=torch.bool)
+        self.caution = torch.full_like(step, SLACK)
 
     @property
     def needed(self) -> float:
@@ -52,15 +56,16 @@ class Trajectory:
         leapfrogs = min(self.max_leapfrogs, math.ceil(self.needed))
         noise = torch.rand(len(state.u), len(self.step), dtype=torch.float64, device=state.u.device)
         step = self.step.minimum(self.reach * self.length / leapfrogs)
-        state, info = hmc(
-            target, state, metric, step * (1 + JITTER * (2 * noise - 1)), leapfrogs, start
-        )
+        steps = step * (1 + JITTER * (2 * noise - 1)) * (self.caution.clamp(max=1) if gain else 1)
+        state, info = hmc(target, state, metric, steps, leapfrogs, start)
         self.diverged |= info.diverging.any(0)
         if gain:
             # No step size gets past the edge of the support. A shorter trajectory meets it less.
             score = (info.acceptance - ACCEPTANCE - 2 * info.diverging.double()) * ~info.blocked
             tuned = torch.where(score.mean(0) < 0, step, self.step)
             self.step = (tuned * (gain * score.mean(0).clamp(min=-0.5)).exp()).clamp(max=1.5)
+            rejected = (info.acceptance < 0.1) & ~info.blocked
+            self.caution = (self.caution * torch.where(rejected, 0.5, 1.25)).clamp(1e-3, SLACK)
             blocked = float(info.blocked.double().mean())
             self.reach = min(1.0, self.reach * math.exp(gain * (0.4 - blocked) / 2))
         return state, info, leapfrogs

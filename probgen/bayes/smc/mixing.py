@@ -12,6 +12,7 @@ from probgen.bayes.target import Target
 
 MAX_CALLS = 4
 MAX_LEAPFROGS = 24
+MAX_ROUNDS = 16
 
 
 class Mixer:
@@ -57,6 +58,18 @@ class Mixer:
             stalled = len(left) > 2 and left[-1] > 0.9 * left[-2]
             if left[-1] < memory**self.n_moves or (stalled and turn > self.n_moves):
                 break
+        return particles
+
+    def spread(self, density: Tempered, particles: State, work: float, budget: Budget) -> State:
+        """Make every move in turn, for about this much work.
+
+        The move that pays best may renew only the bulk, and leave the tails too thin.
+        """
+        end = density.target.work + work
+        for _ in range(MAX_ROUNDS):
+            for move in self.moves:
+                if density.target.work < end and not budget.expired:
+                    particles = move(density, move.fit(density, particles))
         return particles
 
     def _next(self) -> Move:

@@ -22,6 +22,7 @@ from probgen.maths.weights import effective_size, resample
 KEPT = 0.6  # Each rise of beta leaves this share of the particles effective.
 MAX_STAGES = 2000
 MAX_STARTS = 64
+MIN_WORK = 2.0  # Nominal seconds of moves after the last stage.
 # The correlation with its last place that a particle may keep: on the way, and between draws.
 MEMORY, LAST_MEMORY = 0.75, 0.5
 
@@ -38,7 +39,7 @@ def temper(
 
     Draws of common descent lie side by side, so that their likeness shows as autocorrelation.
     """
-    n, mixer = effort.particles, Mixer(target, effort.n_moves)
+    n, mixer, begun = effort.particles, Mixer(target, effort.n_moves), target.work
     target.joint.summaries = {name: 0 * v for name, v in target.joint.summaries.items()}
     particles, beta, lowest = _start(target, chains, n), 0.0, 1.0
     budget.begin(f"tempering {chains} x {n} particles", 100)
@@ -58,6 +59,10 @@ def temper(
         if beta == 1:
             break
 
+    if finished:
+        particles = mixer.spread(
+            density, particles, max(MIN_WORK, (target.work - begun) / 2), budget
+        )
     states, sweeps = list[State](), math.ceil(draws * chains / len(particles.u))
     budget.begin("sampling", sweeps)
     while len(states) < sweeps and not (states and budget.expired):
