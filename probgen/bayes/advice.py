@@ -24,16 +24,23 @@ def faults(inference: Inference, budget: Budget) -> list[str]:
         f"size is {min(diagnostics.ess_bulk, diagnostics.ess_tail):.0f} (at least "
         f"{diagnostics.min_ess} passes), with {diagnostics.worst!r} the worst."
     )
-    if diagnostics.chains < 2:
+    if draws.drifting:
+        found.append(
+            "The particles were still drifting at the end, in all chains alike. Allow more "
+            'max_seconds, or try method="hmc" if the posterior has a single mode.'
+        )
+    elif diagnostics.chains < 2:
         found.append("One chain is too few to judge convergence by. Ask for chains=4.")
     elif not draws.mixed and budget.expired:
-        found.append(f"{stopped} after {n} draws. {shown} {longer}")
+        found.append(f"{stopped} after {n} draws. {shown} {_lost(inference) or longer}")
     elif not draws.mixed and diagnostics.hopeless(n) and not draws.separate:
         enough = math.ceil(4 * diagnostics.min_ess / diagnostics.chains)
-        found.append(f"{n} draws are too few to judge convergence by. Ask for draws={enough}.")
+        found.append(
+            f"{n} draws in all are too few to judge by. Ask for draws={enough} in each chain."
+        )
     elif not draws.mixed:
-        found.append(f"{shown} {_remedy(inference, budget)}")
-    if draws.divergences:
+        found.append(f"{shown} {_lost(inference) or _remedy(inference, budget)}")
+    if draws.divergences and not _lost(inference):
         found.append(
             f"{draws.divergences} draws followed a divergent trajectory, even with shorter steps. "
             f"{_where(draws)}Look for a scale that can reach zero, or a jump in the density, and "
@@ -42,24 +49,29 @@ def faults(inference: Inference, budget: Budget) -> list[str]:
     return found
 
 
-def _remedy(inference: Inference, budget: Budget) -> str:
-    target, draws = inference.target, inference.draws
-    flat = [site.name for site in target.program.of("latent") if site.flat]
+def _lost(inference: Inference) -> str:
+    """Blame a flat prior, if the chains have not mixed and its latent is at fault."""
+    draws = inference.draws
+    flat = [site.name for site in inference.target.program.of("latent") if site.flat]
     lost = [name for name in flat if not draws.values[name].abs().max() < RUNAWAY]
     lost += [name for name in flat if draws.values[name].abs().median() < 1 / RUNAWAY**2]
-    apart = draws.separate or draws.diagnostics.r_hat > 1.2
-    lost += [name for name in flat if apart and name == draws.diagnostics.worst]
-    if lost:
+    lost += [name for name in flat if name == draws.diagnostics.worst]
+    if lost and not draws.mixed:
         return (
             f"{lost[0]!r} has a flat prior and does not settle, so the posterior may be improper. "
-            "Give it a proper prior."
+            "Give it a proper prior, or allow more max_seconds if you know that it is proper."
         )
+    return ""
+
+
+def _remedy(inference: Inference, budget: Budget) -> str:
+    target, draws = inference.target, inference.draws
     if target.colours and draws.diagnostics.worst in {site.name for site in target.joint.discrete}:
         return (
             "Its values are too entangled to change one at a time. Sum it out in the model, as "
             "DiscreteHMM does for a chain."
         )
-    if apart:
+    if draws.separate or draws.diagnostics.r_hat > 1.2:
         tempering = inference.method == "hmc" and not target.colours
         return (
             "The chains stay in different places, as with separate modes. If labels or signs can "
@@ -68,8 +80,6 @@ def _remedy(inference: Inference, budget: Budget) -> str:
             * ' method="smc" weighs modes against each other.'
         )
     more = "Allow more max_seconds" if budget.timed else "Set max_seconds to let it run longer"
-    if flat:
-        return f"{more}, or give {flat[0]!r} a proper prior in case the data do not pin it down."
     return f"{more}, or tighten the priors of latents that the data can hardly tell apart."
 
 

@@ -21,6 +21,7 @@ class Draws(NamedTuple):
         (chains, draws, ...).
     finished: Whether the sampler got past its warm-up or its tempering.
     separate: Whether some walkers never reached the places of the others.
+    drifting: Whether SMC's population was still changing at the end.
     note: What the sampler did that a user should know.
     """
 
@@ -30,6 +31,7 @@ class Draws(NamedTuple):
     stats: Values
     finished: bool = True
     separate: bool = False
+    drifting: bool = False
     note: str = ""
 
     @property
@@ -38,7 +40,8 @@ class Draws(NamedTuple):
 
     @property
     def mixed(self) -> bool:
-        return self.finished and not self.separate and self.diagnostics.shortfall <= 1
+        settled = self.finished and not self.separate and not self.drifting
+        return settled and self.diagnostics.shortfall <= 1
 
     def shortfall(self, n: int, share: float) -> tuple[float, float]:
         """Return by what factors the effort is too small, for n draws in all.
@@ -49,7 +52,7 @@ class Draws(NamedTuple):
         needed, polish = diagnostics.shortfall, share * n / diagnostics.ess_bulk
         if diagnostics.hopeless(n):  # Too few draws were asked for: aim at what they can show.
             needed = max(min(polish / 2, 4), (diagnostics.r_hat - 1) * n / 100)
-        return max(needed, 2.0 * self.separate), polish
+        return max(needed, 2.0 * (self.separate or self.drifting)), polish
 
 
 def assess(target: Target, state: State, chains: int, stats: Values) -> Draws:

@@ -86,8 +86,12 @@ def describe(inference: Inference) -> str:
     if (groups := target.groups) is not None:
         where = f" in {groups.name!r}" if groups.name else ""
         parts.append(f"{groups.count} groups{where} with {groups.size} latents each")
-    if names := ", ".join(repr(site.name) for site in target.joint.discrete):
+    if names := _listed([site.name for site in target.joint.discrete]):
         parts.append(f"{names} {'summed out' if target.summation else 'updated by Gibbs steps'}")
-    if names := ", ".join(map(repr, target.joint.summaries)):
+    if names := _listed(list(target.joint.summaries)):
         parts.append(f"{names} non-centred as far as the data call for")
     return "; ".join(filter(None, [*parts, inference.draws.note])) + "."
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(map(repr, names[:4])) + f" and {len(names) - 4} more" * (len(names) > 4)

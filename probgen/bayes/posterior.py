@@ -13,11 +13,13 @@ from probgen.bayes import advice, planning, validity
 from probgen.bayes.budget import Budget
 from probgen.bayes.conflict import conflicts
 from probgen.bayes.evidence.estimate import log_evidence, unknown
+from probgen.bayes.evidence.held_out import given_the_others
 from probgen.bayes.evidence.integrator import MAX_GROUP_SIZE, Integrator
 from probgen.bayes.evidence.leave_out import leave_one_group_out
 from probgen.bayes.export import container, groups
 from probgen.bayes.inference import METHODS, Inference, describe, infer
 from probgen.bayes.model.program import seeded_program
+from probgen.bayes.model.tape import Values
 from probgen.bayes.threads import threads_for
 from probgen.checks import positive, whole
 
@@ -78,7 +80,9 @@ def posterior(
         attrs, finished = _attrs(inference) | checks.attrs, inference.draws.finished
         del inference  # The unconstrained draws can be as large as the result.
         budget.begin("simulating", 0)
-        found = groups.collect(program, batcher, values, checks.own, checks.by_group)
+        found = groups.collect(
+            program, batcher, values, checks.own, checks.by_group, checks.held_out
+        )
 
     surprises = conflicts(program, found, attrs["ess"]) if finished else []
     attrs |= {"prior_conflict": "; ".join(surprises), "prior_note": found.prior_note}
@@ -106,6 +110,7 @@ class _Checks(NamedTuple):
     by_chain: torch.Tensor  # The log evidence.
     own: dict[str, str]
     by_group: container.ByGroup | None
+    held_out: Values | None
 
 
 def _checks(inference: Inference, converged: bool, budget: Budget) -> _Checks:
@@ -130,15 +135,18 @@ def _checks(inference: Inference, converged: bool, budget: Budget) -> _Checks:
     own = groups.own_latents(target.program, draws.values)
     by_group = leave_one_group_out(target, draws, integrator, own, budget)
     if isinstance(by_group, str):
-        notes, found = [*groups.left_out(own), by_group], None
+        notes, found = [*groups.left_out(target.program, own), by_group], None
     else:
         replaced = dict.fromkeys(by_group.sites if by_group.pointwise else (), "")
-        notes = groups.left_out({name: v for name, v in own.items() if name not in replaced})
+        notes = groups.left_out(target.program, {k: v for k, v in own.items() if k not in replaced})
         own, found = own | replaced, by_group
         where = "log_likelihood" if by_group.pointwise else "group_log_likelihood"
         some = f", at {by_group.values.shape[1]} draws of each chain"
         some *= by_group.values.shape[:2].numel() < len(draws.state.u)
         notes.append(f"{where} has each {by_group.plate!r} with its latents integrated out{some}.")
+    variables, held_out = groups.likelihood_variables(target.program, own), None
+    if target.summation is not None and variables:
+        held_out = given_the_others(target, draws.state.u, variables)
     attrs = {
         "converged": int(converged),
         "log_evidence": evidence.value,
@@ -151,7 +159,7 @@ def _checks(inference: Inference, converged: bool, budget: Budget) -> _Checks:
     if found is not None:
         attrs["group_log_likelihood_stderr"] = found.stderr
     warning = undefined.large * f"{undefined.note} Give the latents priors on which it is defined."
-    return _Checks(attrs, warning, evidence.by_chain, own, found)
+    return _Checks(attrs, warning, evidence.by_chain, own, found, held_out)
 
 
 def _attrs(inference: Inference) -> dict[str, Any]:

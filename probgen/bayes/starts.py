@@ -43,8 +43,14 @@ def no_density(target: Target, u: Tensor, codes: Tensor) -> ValueError:
     """Return the error for a model that has no density at these points."""
     terms = target.by_site(u[:256], codes[:256])
     name = min(terms, key=lambda name: int(terms[name].isfinite().sum()))
+    if terms[name].isnan().double().mean() > 0.5:
+        state = "undefined (NaN)"
+        advice = "Look for NaN among its covariates, or for an invalid parameter, such as a scale"
+        advice += " below zero"
+    else:
+        state, family = "zero", type(target.program.sites[name].base).__name__
+        advice = f"Check that its values are ones that a {family} can take"
     return ValueError(
-        f"The density at the site {name!r} is zero or undefined at all, or nearly all, draws of "
-        "the prior. Check that its values lie in its distribution's support, and that its "
-        "parameters are valid, such as a scale above zero."
+        f"The density at the site {name!r} is {state} at all, or nearly all, draws of the prior. "
+        f"{advice}."
     )

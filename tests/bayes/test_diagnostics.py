@@ -3,6 +3,7 @@
 import os
 import signal
 import tracemalloc
+import warnings
 
 import arviz as az
 import numpy as np
@@ -15,6 +16,8 @@ from scipy.signal import lfilter
 from probgen.bayes import diagnostics
 from probgen.bayes.budget import Budget
 from probgen.bayes.mcmc import run as mcmc
+from probgen.bayes.smc import mixing
+from probgen.bayes.smc import run as smc
 from tests.bayes.exact import SCHOOLS, Y, normal, run, schools
 
 CHAINS = {
@@ -107,6 +110,27 @@ def test_divergences_are_counted_located_and_fail_the_run(monkeypatch):
 
     idata = unconverged("divergent.*'log_scale' is small", funnel, method="hmc")
     assert idata.posterior.attrs["divergences"] == idata.sample_stats["diverging"].sum() > 0
+
+
+def test_a_population_that_all_chains_leave_behind_alike_has_not_converged(monkeypatch):
+    class Timid(mixing.CrankNicolson):
+        def _steps(self, state, jitter):
+            return torch.full_like(state.u[:, :1], 0.03)
+
+    settle = mixing.Mixer.settle
+
+    def lagging(mixer, density, particles, *args):
+        mixer.moves = [Timid(1)]
+        mixer.gains = dict.fromkeys(mixer.moves, 1.0)
+        return settle(mixer, density, density.state(particles.u + lag, particles.codes), *args)
+
+    monkeypatch.setattr(mixing.Mixer, "settle", lagging)
+    monkeypatch.setattr(smc, "MAX_ROUNDS", 1)
+    lag = 0.0
+    with warnings.catch_warnings(action="ignore"):
+        assert "drifting" not in run(normal, method="smc").posterior.attrs["convergence_note"]
+    lag = 0.5
+    unconverged("still drifting", normal, method="smc")
 
 
 def test_ctrl_c_returns_the_draws_so_far(monkeypatch):

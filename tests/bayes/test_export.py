@@ -1,6 +1,7 @@
 """ArviZ's container. CI runs this file on ArviZ 0.23 and on 1.x."""
 
 import warnings
+from contextlib import nullcontext
 
 import arviz as az
 import matplotlib
@@ -33,6 +34,11 @@ def line(x, y=None):
 
 def run(model, *args, **options):
     return probgen.posterior(model, *args, progress=False, **options)
+
+
+def pointwise_loo(idata):
+    loo = az.loo(idata, pointwise=True)
+    return (loo.loo_i if OLD else loo.elpd_i).values
 
 
 def guide_with(scale):
@@ -167,8 +173,45 @@ def test_loo_on_eight_schools_leaves_out_whole_schools(centred):
     sigma, y = SCHOOLS
     others = [torch.arange(8) != i for i in range(8)]
     exact = [exact_schools(sigma, y)[2] - exact_schools(sigma[i], y[i])[2] for i in others]
-    loo = az.loo(run(schools, sigma, y, centred), pointwise=True)
-    assert (loo.loo_i if OLD else loo.elpd_i).values == pytest.approx(exact, abs=0.05)
+    assert pointwise_loo(run(schools, sigma, y, centred)) == pytest.approx(exact, abs=0.05)
+
+
+@pytest.mark.parametrize("plated", [True, False])
+def test_loo_counts_censored_rows_that_a_factor_holds(plated):
+    time = torch.empty(100).exponential_()
+    seen, time = time < 0.7, time.clamp(max=0.7)
+
+    def model():
+        rate = pyro.sample("rate", dist.Gamma(1.0, 1.0))
+        with pyro.plate("row", 100) if plated else nullcontext():
+            pyro.sample("time", dist.Exponential(rate).mask(seen), obs=time)
+            pyro.factor("censored", torch.where(seen, 0, -rate * time))
+
+    others = stats.lomax(1 + seen.sum() - seen.int(), 0, 1 + time.sum() - time)
+    exact = np.where(seen, others.logpdf(time), others.logsf(time))
+    assert pointwise_loo(run(model)) == pytest.approx(exact, abs=0.02)
+
+
+def test_loo_of_a_visit_allows_for_a_site_that_is_empty():
+    found = ((torch.rand(60, 1) < 0.6) & (torch.rand(60, 4) < 0.3)).float()
+
+    def model():
+        share, chance = (pyro.sample(name, dist.Beta(1.0, 1.0)) for name in ("share", "chance"))
+        with pyro.plate("site", 60, dim=-2):
+            occupied = pyro.sample("occupied", dist.Bernoulli(share))
+            with pyro.plate("visit", 4, dim=-1):
+                pyro.sample("found", dist.Bernoulli(occupied * chance), obs=found)
+
+    share, chance = (v.reshape(-1, 1, 1) for v in np.meshgrid(*[np.arange(0.005, 1, 0.01)] * 2))
+    total = found.sum(1, keepdim=True).numpy()
+
+    def site(k, n):
+        return np.log(share * chance**k * (1 - chance) ** (n - k) + (1 - share) * (k == 0))
+
+    whole = site(total, 4).sum((1, 2), keepdims=True)
+    without = whole - site(total, 4) + site(total - found.numpy(), 3)
+    exact = special.logsumexp(whole) - special.logsumexp(without, 0)
+    assert pointwise_loo(run(model)) == pytest.approx(exact, abs=0.03)
 
 
 def test_compare_on_eight_schools():
@@ -187,11 +230,10 @@ def test_loo_by_subject_where_each_has_several_readings():
     data = Subjects.simulate(30)
     idata = run(data.model)
     idata["log_likelihood"] = idata["group_log_likelihood"]
-    loo = az.loo(idata, pointwise=True)
     exact = data.log_mass()
     each = data.log_likelihoods(*data.grid())
     expected = special.logsumexp(exact) - special.logsumexp(exact[..., None] - each, (0, 1))
-    assert (loo.loo_i if OLD else loo.elpd_i).values == pytest.approx(expected, abs=0.15)
+    assert pointwise_loo(idata) == pytest.approx(expected, abs=0.15)
 
 
 def test_a_variational_fit_is_marked_and_carries_its_pareto_k():

@@ -51,6 +51,26 @@ def test_eight_schools(centred):
     assert not idata.sample_stats["diverging"].any()
 
 
+@pytest.mark.parametrize("method", ["auto", "smc"])
+def test_a_beta_binomial_funnel_under_a_heavy_tailed_prior(method):
+    counts = dist.BetaBinomial(2.4, 14.0, 25).sample((40,))
+
+    def model():
+        size = pyro.sample("size", dist.Pareto(1.0, 0.5))
+        with pyro.plate("litter", 40):
+            rate = pyro.sample("rate", dist.Beta(0.15 * size, 0.85 * size))
+            pyro.sample("y", dist.Binomial(25, rate), obs=counts)
+
+    def log_density(log_size):
+        law = stats.betabinom(25, *np.exp(log_size) * np.array([0.15, 0.85]))
+        return law.logpmf(counts).sum() + stats.expon(0, 2).logpdf(log_size)
+
+    top, idata = log_density(3), run(model, method=method)
+    mean, variance, mass = by_quadrature(lambda v: math.exp(log_density(v) - top), 0, 20)
+    idata.posterior["log_size"] = np.log(idata.posterior["size"])
+    assert_posterior(idata, "log_size", mean, variance, top + mass)
+
+
 def test_measurement_error_with_a_latent_for_each_observation():
     truth = torch.randn(150)
     x, y = truth + 0.5 * torch.randn(150), 0.8 * truth + 0.3 * torch.randn(150)

@@ -47,7 +47,7 @@ class Labels:
     def dataset(self, values: Values, leading: tuple[str, ...] = ("chain", "draw")) -> Any:
         arrays, coords = {}, {}
         for name, value in values.items():
-            site = self.program.sites[name]
+            site = self.program.sites.get(name) or self.program.sites[name.partition("+")[0]]
             if "/" in name:
                 raise ValueError(f'ArviZ cannot store the site {name!r}. Write "." for its "/".')
             if (kept := self.kept.get(name)) is not None:

@@ -56,8 +56,14 @@ def to_arviz(
         latents, summed = _matched(program, latents)
         values = latents | (enumerated.completed(program, latents, summed) if summed else {})
         own = groups.own_latents(program, values)
+        notes = groups.left_out(program, own)
+        if summed:
+            own = dict.fromkeys(program.sites, "")
+            notes = [
+                f"There is no log-likelihood, since loo would be too high given {summed[0]!r}."
+            ]
+        notes += ["probgen.posterior integrates it out."] * bool(own)
         found = groups.collect(program, batcher_of(program), values, own)
-        notes = groups.left_out(own) + ["probgen.posterior integrates it out."] * bool(own)
         attrs: dict[str, Any] = {
             "inference_method": "mcmc",
             "log_likelihood_note": " ".join(notes),

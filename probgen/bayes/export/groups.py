@@ -1,7 +1,7 @@
 """The groups of an ArviZ container, worked out from a program and draws of its latents."""
 
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from probgen.bayes.export.simulation import simulate, why_no_prior_draws
 from probgen.bayes.model.batching import Batcher
 from probgen.bayes.model.program import Program
 from probgen.bayes.model.rewrites import rewritten
+from probgen.bayes.model.sites import Site
 from probgen.bayes.model.tape import Values
 
 MAX_PRIOR_DRAWS, MIN_PRIOR_DRAWS = 1000, 100
@@ -42,13 +43,16 @@ def collect(
     values: Values,
     own: Collection[str],
     by_group: ByGroup | None = None,
+    held_out: Values | None = None,
 ) -> Groups:
     """Run the model at each draw, and from its prior.
 
     Args:
         values: Draws of the latent sites, and of any deterministic ones that are known already.
         own: The observed sites that get no log-likelihood given all the latents.
+        held_out: Log-likelihoods to use in place of those given all the latents.
     """
+    variables = {} if held_out else likelihood_variables(program, own)
     shape, observed = next(iter(values.values())).shape[:2], program.of("observed")
     latents = {site.name: values[site.name].flatten(0, 1) for site in program.of("latent")}
     lacking = [site.name for site in program.of("deterministic") if site.name not in values]
@@ -57,21 +61,23 @@ def collect(
 
     def score(row: Values) -> Values:
         sites = program.run(lambda site: row.get(site.name))
-        found = {name: sites[name].value for name in lacking}
+        found, each = {name: sites[name].value for name in lacking}, {}
         joint = torch.stack([sites[name].terms().sum() for name in latents]).sum()
         for name, site in sites.items():
             if site.kind in ("observed", "factor"):
                 cells = site.cells()
                 found[f"total/{name}"] = total = cells.sum()
                 joint = joint + (site.terms().sum() if site.scaled else total)
-            if site.kind == "observed" and name not in own:
-                found[f"pointwise/{name}"] = site.observations(cells)
+                each[name] = site.observations(cells)
+        for variable, names in variables.items():
+            found[f"pointwise/{variable}"] = sum(each[name] for name in names)
         return found | {f"kept/{name}": sites[name].kept() for name in masked} | {"joint/": joint}
 
-    usual = {f"pointwise/{site.name}": torch.get_default_dtype() for site in observed}
+    usual = {f"pointwise/{variable}": torch.get_default_dtype() for variable in variables}
     scored = _shaped(stored(batcher, score, latents, program.dtypes | usual), shape)
     kept = {name: scored.pop(f"kept/{name}").any(0).any(0) for name in masked}
-    pointwise = {s.name: scored[f"pointwise/{s.name}"] for s in observed if s.name not in own}
+    pointwise = {variable: scored[f"pointwise/{variable}"] for variable in variables}
+    pointwise |= _shaped(held_out or {}, shape)
     if by_group is not None and by_group.by_observation is not None:
         name = by_group.sites[0]
         places = kept.get(name, program.sites[name].kept())
@@ -100,19 +106,50 @@ def collect(
     return Groups(draws, scored["joint/"], kept, pvalues, note)
 
 
+def likelihood_variables(program: Program, own: Collection[str]) -> dict[str, list[str]]:
+    """Return the sites of each variable of the pointwise log-likelihood.
+
+    A factor with an entry for each of a site's observations is a part of them, as for censoring.
+    """
+    found: list[list[Site]] = []
+    for site in _pointwise_sites(program):
+        alike = [sites for sites in found if _layout(sites[0]) == _layout(site)]
+        if site.kind == "factor" and len(alike) == 1:
+            alike[0].append(site)
+        else:
+            found.append([site])
+    names = ([site.name for site in sites] for sites in found)
+    return {"+".join(some): some for some in names if not set(some) & set(own)}
+
+
 def own_latents(program: Program, values: Values) -> dict[str, str]:
     """Return the observed sites that have a latent for each observation, with that latent."""
     draw = {site.name: values[site.name][0, 0] for site in program.of("latent")}
-    found = {s.name: _own_latent(program, s.name, draw) for s in program.of("observed")}
+    found = {s.name: _own_latent(program, s.name, draw) for s in _pointwise_sites(program)}
     return {name: own for name, own in found.items() if own}
 
 
-def left_out(own: dict[str, str]) -> list[str]:
+def left_out(program: Program, own: dict[str, str]) -> list[str]:
+    """Say what the pointwise log-likelihood lacks."""
+    whole = [site.name for site in program.of("factor") if site not in _pointwise_sites(program)]
     return [
+        f"The factor {name!r} is one number, so it counts as a part of the prior. If it holds "
+        "data, give it an entry for each observation."
+        for name in whole[:1]
+    ] + [
         f"Each observation of {name!r} has its own latent in {latent!r}, so loo on "
         f"p({name} | {latent}) would be a harmonic-mean estimate, and far too high."
         for name, latent in own.items()
     ]
+
+
+def _pointwise_sites(program: Program) -> list[Site]:
+    factors = [site for site in program.of("factor") if site.kept().numel() > 1]
+    return program.of("observed") + factors
+
+
+def _layout(site: Site) -> tuple[Any, ...]:
+    return site.plates, site.kept().shape
 
 
 def _prior(program: Program, batcher: Batcher, n: int) -> tuple[Values, str]:

@@ -7,7 +7,8 @@ the model is summarised, for each cell, by a quadratic
     slope * (x - centre) - precision * (x - centre)^2 / 2,
 
 and u standardises x under the prior times that. With no precision this is the non-centred form, and
-with a large one the centred form. Any summary leaves the posterior as it is.
+with a large one the centred form. Any summary leaves the posterior as it is. A gamma, beta or
+Dirichlet prior has its Laplace approximation in place of loc and scale.
 """
 
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from torch import Tensor
 from torch.distributions import Cauchy, Laplace, MultivariateNormal, Normal, StudentT
 from torch.linalg import solve_triangular
 
+from probgen.bayes.model import log_gamma
 from probgen.bayes.model.densities import unexpanded, untransformed
 from probgen.bayes.model.sites import Site
 
@@ -38,28 +40,34 @@ class Affine(NamedTuple):
 
 
 def prior_scale(site: Site) -> Tensor | None:
-    """Return the scale of a latent's prior, if it is of a location-scale family."""
+    """Return the scale of a latent's prior, if it is of a family that has one."""
+    return None if site.flat or (found := _location_and_scale(site)) is None else found[1]
+
+
+def _location_and_scale(site: Site) -> tuple[Tensor, Tensor] | None:
     base: Any = untransformed(site.base)[0]
-    if site.flat or not isinstance(base, Normal | StudentT | Cauchy | Laplace | MultivariateNormal):
-        return None
-    dense = isinstance(base, MultivariateNormal)
-    return base._unbroadcasted_scale_tril if dense else unexpanded(base.scale)  # type: ignore[union-attr]
+    if isinstance(base, MultivariateNormal):
+        return base.loc, base._unbroadcasted_scale_tril
+    if isinstance(base, Normal | StudentT | Cauchy | Laplace):
+        return base.loc, unexpanded(base.scale)
+    law = log_gamma.unconstrained(base)
+    return None if law is None else law.laplace()
 
 
 def standardiser(site: Site, summary: Tensor) -> Affine:
     """Return the map from u to x, given the centre, slope and precision of each cell, stacked."""
-    base: Any = untransformed(site.base)[0]
-    (centre, slope, precision), scale = summary, prior_scale(site)
-    assert scale is not None
-    pull = slope + precision * (centre - base.loc)
-    if not base.event_shape:
+    (centre, slope, precision), found = summary, _location_and_scale(site)
+    assert found is not None
+    loc, scale = found
+    pull = slope + precision * (centre - loc)
+    if not isinstance(untransformed(site.base)[0], MultivariateNormal):
         factor = scale * (1 + precision * scale.square()).rsqrt()
-        return Affine(base.loc + factor.square() * pull, factor, factor.log(), False)
+        return Affine(loc + factor.square() * pull, factor, factor.log(), False)
     identity = torch.eye(scale.shape[-1], device=scale.device)
     root = torch.linalg.cholesky(identity + scale.mT @ (precision[..., None] * scale))
     factor = solve_triangular(root, scale.mT, upper=False).mT
     log_det = (scale.diagonal(0, -2, -1) / root.diagonal(0, -2, -1)).log().sum(-1)
-    return Affine(base.loc + _times(factor, _times(factor.mT, pull)), factor, log_det, True)
+    return Affine(loc + _times(factor, _times(factor.mT, pull)), factor, log_det, True)
 
 
 def summarise(x: Tensor, gradient: Tensor) -> Tensor:

@@ -11,6 +11,8 @@ from torch import Tensor
 from torch.distributions import Beta, Dirichlet, Distribution, Gamma
 from torch.nn.functional import logsigmoid
 
+MAX_CONCENTRATION = 1e12  # Beyond it, terms cancel and leave only their rounding errors.
+
 
 class LogGamma(NamedTuple):
     """log(g), for g ~ Gamma(a, rate)."""
@@ -23,7 +25,11 @@ class LogGamma(NamedTuple):
 
     def log_prob(self, u: Tensor) -> Tensor:
         scaled = u + self.rate.log()
-        return self.a * scaled - scaled.exp() - self.a.lgamma()
+        return self.a * scaled - scaled.exp() - _lgamma(self.a)
+
+    def laplace(self) -> tuple[Tensor, Tensor]:
+        """Return the mode, and the standard deviation that the curvature there implies."""
+        return (self.a / self.rate).log(), self.a.rsqrt()
 
 
 class LogitBeta(NamedTuple):
@@ -41,10 +47,13 @@ class LogitBeta(NamedTuple):
         return (
             a * logsigmoid(logit)
             + b * logsigmoid(-logit)
-            + (a + b).lgamma()
+            + _lgamma(a + b)
             - a.lgamma()
             - b.lgamma()
         )
+
+    def laplace(self) -> tuple[Tensor, Tensor]:
+        return self.shift + (self.a / self.b).log(), (1 / self.a + 1 / self.b).sqrt()
 
 
 def unconstrained(law: Distribution) -> LogGamma | LogitBeta | None:
@@ -59,6 +68,10 @@ def unconstrained(law: Distribution) -> LogGamma | LogitBeta | None:
         left = torch.arange(rest.shape[-1], 0, -1, dtype=a.dtype, device=a.device)
         return LogitBeta(a[..., :-1], rest, left.log())
     return None
+
+
+def _lgamma(a: Tensor) -> Tensor:
+    return a.lgamma().where(a < MAX_CONCENTRATION, torch.nan)
 
 
 def _log_gamma(a: Tensor) -> Tensor:

@@ -46,18 +46,20 @@ class Summation:
 
     def __call__(self, terms: Callable[[Tensor], Values]) -> Values:
         """Return the marginal "terms" and "reference", and the "logits" of the configurations."""
-        if self.mapped:
-            runs = torch.vmap(terms)(self.codes)
-        else:
-            each = [terms(codes) for codes in self.codes]
-            runs = {name: torch.stack([run[name] for run in each]) for name in each[0]}
-        found = {}
+        runs, found = self.runs(terms), {}
         for name in ("reference", "terms"):
             logits = self.clusters.sum(runs[name])[:, 1:]
             found["logits"] = logits = torch.where(self.possible, logits, -math.inf)
             kept = runs[name][0][self.kept[self.kept < runs[name].shape[1]]]
             found[name] = torch.cat([kept, log_sum_exp(logits)])
         return found
+
+    def runs(self, terms: Callable[[Tensor], Values]) -> Values:
+        """Return the terms at each configuration."""
+        if self.mapped:
+            return torch.vmap(terms)(self.codes)
+        each = [terms(codes) for codes in self.codes]
+        return {name: torch.stack([run[name] for run in each]) for name in each[0]}
 
     def draw(self, logits: Tensor) -> Tensor:
         """Draw codes, given logits of shape (draws, configurations, clusters)."""

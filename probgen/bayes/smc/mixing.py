@@ -1,6 +1,7 @@
 """Choosing which move to make, and how often."""
 
 import math
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -12,7 +13,10 @@ from probgen.bayes.target import Target
 
 MAX_CALLS = 4
 MAX_LEAPFROGS = 24
-MAX_ROUNDS = 16
+BLOCKS = (2, 4, 8, 16, 32, 64)  # The rounds in each.
+CHEAP_ROUNDS, CHEAP_WORK = 8, 1.0  # Blocks up to this length are made anyway, within this work.
+FORGOTTEN = 0.03
+USELESS = 50  # How much less than the best a move may gain for its cost.
 
 
 class Mixer:
@@ -60,23 +64,47 @@ class Mixer:
                 break
         return particles
 
-    def spread(self, density: Tempered, particles: State, work: float, budget: Budget) -> State:
-        """Make every move in turn, for about this much work.
+    def settle(
+        self, density: Tempered, particles: State, work: float, budget: Budget
+    ) -> tuple[State, bool]:
+        """Move the final population until it has forgotten the tempering, and no longer drifts.
 
-        The move that pays best may renew only the bulk, and leave the tails too thin.
+        All chains lag behind a changing target in the same way, so R-hat cannot show that lag. And
+        the move that pays best may renew only the bulk, and leave the tails too thin. So every move
+        that does any good is made in turn, in ever longer blocks.
+
+        Args:
+            work: After this much, no further block begins.
+
+        Returns:
+            The population, and whether it still drifted in the last block.
         """
-        end = density.target.work + work
-        for _ in range(MAX_ROUNDS):
-            for move in self.moves:
-                if density.target.work < end and not budget.expired:
-                    particles = move(density, move.fit(density, particles))
-        return particles
+        target, start, left, drifting = density.target, particles, 1.0, False
+        begun, best = target.work, max(self.gains.values())
+        moves = [move for move in self.moves if self.gains[move] >= best / USELESS]
+        budget.begin("settling", sum(BLOCKS) * len(moves))
+        for rounds in BLOCKS:
+            before = particles
+            for turn, move in product(range(rounds), moves):
+                if budget.expired:
+                    return particles, drifting
+                particles = move.fit(density, particles) if turn % 4 == 0 else particles
+                particles = move(density, particles)
+                budget.advance()
+            drifting = _drifts(before, particles)
+            last, left = left, _correlation(_features(start), _features(particles))
+            forgotten = left < FORGOTTEN or left > 0.9 * last
+            brief = rounds < CHEAP_ROUNDS and target.work - begun < CHEAP_WORK
+            if not brief and ((forgotten and not drifting) or target.work - begun > work):
+                break
+        return particles, drifting
 
     def _next(self) -> Move:
         """Return the move that pays best, but now and then another, whose time may have come."""
         self.calls += 1
         best, *others = sorted(self.moves, key=lambda move: -self.gains[move])
-        due = (m for m in others if self.calls - self.last[m] >= (4 if m.cost < best.cost else 8))
+        waits = {m: 4 if m.cost < best.cost else max(8, 2 * m.cost / best.cost) for m in others}
+        due = (move for move in others if self.calls - self.last[move] >= waits[move])
         move = best if self.gains[best] == math.inf else next(due, best)
         self.last[move] = self.calls
         return move
@@ -85,10 +113,13 @@ class Mixer:
 def _features(particles: State) -> Tensor:
     """Return the coordinates and the likelihood, with their tails drawn in, and standardised."""
     rows = torch.cat([particles.u, particles.parts[:, 1:]], 1)
-    rows = rows[:: math.ceil(len(rows) / 2048)]
-    rows = rows - rows.median(0).values
-    rows = (rows / (3 * rows.abs().median(0).values + 1e-300)).tanh()
+    rows = _squashed(rows[:: math.ceil(len(rows) / 2048)])
     return ((rows - rows.mean(0)) / rows.std(0)).nan_to_num(0)
+
+
+def _squashed(rows: Tensor) -> Tensor:
+    rows = rows - rows.median(0).values
+    return (rows / (3 * rows.abs().median(0).values + 1e-300)).tanh()
 
 
 def _correlation(a: Tensor, b: Tensor) -> float:
@@ -96,3 +127,12 @@ def _correlation(a: Tensor, b: Tensor) -> float:
     found = (a * b).mean(0)
     chance = math.sqrt(2 * math.log(len(found)) / len(a)) * (1 - found.clamp(0, 1) ** 2)
     return max(0.0, float(found[-1]), float((found - chance).max()))
+
+
+def _drifts(before: State, after: State) -> bool:
+    """Whether some feature's mean or spread has changed by more than the moves' noise."""
+    old, new = (torch.cat([s.u, s.parts[:, 1:]], 1) for s in (before, after))
+    both = _squashed(torch.cat([old, new]))
+    old, new = torch.cat([both, both.square()], 1).chunk(2)
+    scores = ((new - old).sum(0) / (new - old).norm(dim=0)).nan_to_num(0)
+    return float(scores.abs().max()) > 2 + math.sqrt(2 * math.log(len(scores)))

@@ -27,13 +27,13 @@ def run(target: Target, chains: int, draws: int, budget: Budget) -> Draws:
     found, rounds = None, 0
     while True:
         work, started, summaries = target.work, time.monotonic(), target.joint.summaries
-        state, finished = temper(target, chains, draws, effort, budget)
+        state, finished, drifting = temper(target, chains, draws, effort, budget)
         if found is not None and (budget.expired or not finished):
             target.joint.summaries = summaries
             return found
         found = assess(target, state, chains, {})
         found = found._replace(
-            finished=finished, note=f"{effort.particles} particles in each chain"
+            finished=finished, drifting=drifting, note=f"{effort.particles} particles in each chain"
         )
         work, rounds = target.work - work, rounds + 1
         needed, polish = found.shortfall(chains * draws, EFFECTIVE_SHARE)

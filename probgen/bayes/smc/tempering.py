@@ -22,7 +22,6 @@ from probgen.maths.weights import effective_size, resample
 KEPT = 0.6  # Each rise of beta leaves this share of the particles effective.
 MAX_STAGES = 2000
 MAX_STARTS = 64
-MIN_WORK = 2.0  # Nominal seconds of moves after the last stage.
 # The correlation with its last place that a particle may keep: on the way, and between draws.
 MEMORY, LAST_MEMORY = 0.75, 0.5
 
@@ -34,8 +33,8 @@ class Effort(NamedTuple):
 
 def temper(
     target: Target, chains: int, draws: int, effort: Effort, budget: Budget
-) -> tuple[State, bool]:
-    """Return draws, chain after chain, and whether the tempering was finished in time.
+) -> tuple[State, bool, bool]:
+    """Return draws, chain after chain; whether the tempering finished; and whether they drift.
 
     Draws of common descent lie side by side, so that their likeness shows as autocorrelation.
     """
@@ -59,10 +58,9 @@ def temper(
         if beta == 1:
             break
 
+    drifting = False
     if finished:
-        particles = mixer.spread(
-            density, particles, max(MIN_WORK, (target.work - begun) / 2), budget
-        )
+        particles, drifting = mixer.settle(density, particles, target.work - begun, budget)
     states, sweeps = list[State](), math.ceil(draws * chains / len(particles.u))
     budget.begin("sampling", sweeps)
     while len(states) < sweeps and not (states and budget.expired):
@@ -75,7 +73,7 @@ def temper(
     found, per_chain = State(*fields), len(states) * size
     kept = min(draws, per_chain)
     places = torch.arange(kept) * per_chain // kept + per_chain * torch.arange(chains)[:, None]
-    return found.take(places.flatten()), finished
+    return found.take(places.flatten()), finished, drifting
 
 
 def _start(target: Target, chains: int, n: int) -> State:
