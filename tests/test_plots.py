@@ -54,7 +54,7 @@ def test_bands_are_the_posteriors_quantiles():
     def model():
         pyro.sample("v", pyro.distributions.Normal(torch.arange(5.0), 1).to_event(1))
 
-    idata = probgen.posterior(model, draws=100, progress=False)
+    idata = probgen.posterior(model, progress=False)
     median = plot.bands(idata).lines[0].get_ydata()
     assert median == pytest.approx(np.median(idata.posterior["v"], (0, 1)), abs=1e-6)
     idata.to_netcdf("fit.nc")

@@ -12,7 +12,6 @@ GROUPS = {
     "vae": ["vaes.contests"],
     "diffusion": ["diffusions.contests"],
     "races": ["vaes.races", "diffusions.races"],
-    "posterior": ["posteriors.contests"],
     "tables": ["tables.contests"],
     "commands": ["commands.contests"],
     "checkpoint": ["checkpoint.contests"],

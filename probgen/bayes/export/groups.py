@@ -70,7 +70,7 @@ def collect(
                 joint = joint + (site.terms().sum() if site.scaled else total)
                 each[name] = site.observations(cells)
         for variable, names in variables.items():
-            found[f"pointwise/{variable}"] = sum(each[name] for name in names)
+            found[f"pointwise/{variable}"] = torch.stack([each[name] for name in names]).sum(0)
         return found | {f"kept/{name}": sites[name].kept() for name in masked} | {"joint/": joint}
 
     usual = {f"pointwise/{variable}": torch.get_default_dtype() for variable in variables}
