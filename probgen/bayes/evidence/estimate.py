@@ -53,7 +53,8 @@ def log_evidence(
         first, second = second, first
     best = first()
     enough = GOOD if nestable and first is by_bridge else bridge.MAX_STDERR
-    if (best is None or best.stderr > enough) and not budget.expired:
+    futile = nestable and second is by_bridge and target.dim > len(state.u)
+    if (best is None or best.stderr > enough) and not futile and not budget.expired:
         best = min(best, second(), key=lambda found: found.stderr if found else math.inf)
     return best or unknown(
         draws,

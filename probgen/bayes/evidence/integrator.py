@@ -18,6 +18,7 @@ from probgen.bayes.target import Target
 MAX_GROUP_SIZE = 256
 MAX_ROWS = 2000  # Of the draws that the proposals are fitted to.
 MAX_TERMS = 1 << 20  # In one call of the model.
+MAX_CELLS = 1 << 21  # In one stratified set of draws.
 COMPONENTS, WIDEN = 4, 1.1
 # Proposals follow the shared latents only if those explain this share of the groups' variance.
 MIN_EXPLAINED = 0.25
@@ -51,6 +52,8 @@ class Integrator:
         Args:
             n: The number of draws, a power of two. The integrals are unbiased.
         """
+        if n > 1 and n * self.target.dim > MAX_CELLS:
+            return self(shared, n // 2).logaddexp(self(shared, n // 2)) - math.log(2)
         draws = self._proposal.sample(n, stratified=True)
         log_q = torch.nn.functional.pad(self._proposal.log_prob(draws), (1, 0))
         size, found = 1 << max(1, self._rows // len(shared)).bit_length() - 1, []

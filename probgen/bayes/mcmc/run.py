@@ -24,6 +24,8 @@ MAX_WALKERS = 64
 MIN_KEPT = 48  # Of each walker, so that it can be compared with the others.
 MAX_RETRIES = 6  # With shorter steps, after a divergence.
 MAX_THINNING = 128
+# The autocorrelation left between draws: usually, and where each iteration is costly.
+FORGOTTEN, PASSABLE = 0.4, 0.65
 # Chains that pass go on until this share of the draws is effective, if the work stays this small.
 EFFECTIVE_SHARE, POLISH_WORK = 0.4, 60.0
 
@@ -40,10 +42,10 @@ def run(target: Target, chains: int, draws: int, budget: Budget, *, may_give_up:
     if window is None:
         return assess(target, sampler.state, chains, {})._replace(finished=False)
     planning.verify(target, window.u[-8:].flatten(0, 1), window.codes[-8:].flatten(0, 1))
-    warmup.settle(sampler, window, budget)
+    work = warmup.settle(sampler, window, budget) * chains * draws / len(sampler.state.u)
     if may_give_up and sampler.joint.needed > 2 * MAX_LEAPFROGS:
         raise Unsuited("HMC needed tiny steps, as it does where a density has jumps")
-    thinning = _thinning(window)
+    thinning = _thinning(window, FORGOTTEN if work < POLISH_WORK else PASSABLE)
     del window
     found, retries = _sample(sampler, chains, draws, thinning, budget, may_give_up)
     notes = [f"{len(sampler.state.u)} walkers"]
@@ -64,12 +66,12 @@ def _walkers(target: Target, chains: int) -> int:
     return chains * max(1, round(min(best, MAX_WALKERS) / chains))
 
 
-def _thinning(window: Window) -> int:
-    """Return after how many iterations the slowest latent has mostly forgotten its value."""
+def _thinning(window: Window, aim: float) -> int:
+    """Return after how many iterations the slowest latent's autocorrelation is down to this."""
     cells = torch.cat([window.u, window.codes, window.log_p[..., None]], 2)
     cells = cells - cells.mean((0, 1))
     lagged = ((cells[1:] * cells[:-1]).mean((0, 1)) / cells.square().mean((0, 1))).nan_to_num(0)
-    return math.ceil(math.log(0.4) / math.log(float(lagged.max().clamp(0.1, 0.8))))
+    return math.ceil(math.log(aim) / math.log(float(lagged.max().clamp(0.1, 0.8))))
 
 
 class _History:
@@ -94,6 +96,15 @@ class _History:
     def discard(self) -> None:
         self.stale, self._cursor = len(self.kept), 0
 
+    def gathered(self) -> State:
+        """Return the states with shape (walkers, size, ...), and keep only views of those."""
+        first = self.kept[0][0]
+        whole = State(*(v.new_empty(len(v), len(self.kept), *v.shape[1:]) for v in first[:4]))
+        for i, (state, report) in enumerate(self.kept):
+            views = (into[:, i].copy_(v) for into, v in zip(whole[:4], state[:4], strict=True))
+            self.kept[i] = State(*views), report
+        return whole
+
     def add(self, state: State, report: Report) -> None:
         if len(self.kept) == self.size and self.stale:
             self.kept.pop(0)
@@ -105,7 +116,7 @@ class _History:
             self.kept[self._cursor], self._cursor = (following, its), self._cursor + 1
             if self._cursor == self.size // 2:
                 self.thinning, self._cursor = 2 * self.thinning, 0
-        self.kept.append((state._replace(parts=state.parts[:, :0], gradient=None), report))
+        self.kept.append((state._replace(parts=state.parts[:, :0].clone(), gradient=None), report))
 
 
 def _sample(
@@ -144,19 +155,20 @@ def _sample(
 
 
 def _assessed(target: Target, history: _History, chains: int, draws: int) -> Draws:
+    whole = history.gathered()
     states, reports = zip(*history.kept, strict=True)
     per_chain = len(states) * len(states[0].u) // chains
     kept = min(draws, per_chain)
     places = torch.arange(kept) * per_chain // kept + per_chain * torch.arange(chains)[:, None]
 
-    def laid_out(steps: tuple[Tensor, ...]) -> Tensor:
-        rows = torch.stack(steps, 1).flatten(0, 1)
+    def laid_out(steps: Tensor) -> Tensor:
+        rows = steps.flatten(0, 1)
         return rows if kept == per_chain else rows[places.flatten()]
 
-    shared = torch.stack([state.u[:, : target.start] for state in states])
-    between = disagreement(shared, torch.stack([state.log_p for state in states]))
-    state = State(*map(laid_out, zip(*(state[:4] for state in states), strict=True)))
-    stats = dict(zip(Report._fields, map(laid_out, zip(*reports, strict=True)), strict=True))
+    between = disagreement(whole.u[..., : target.start].transpose(0, 1), whole.log_p.T)
+    state = State(*map(laid_out, whole[:4]))
+    columns = zip(Report._fields, zip(*reports, strict=True), strict=True)
+    stats = {name: laid_out(torch.stack(column, 1)) for name, column in columns}
     # A divergence at a draw that is left out is told at the one before it.
     counts = torch.stack([report.diverging for report in reports], 1).flatten().cumsum(0)
     counts = torch.cat([counts.new_zeros(1), counts])

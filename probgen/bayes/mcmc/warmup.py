@@ -68,20 +68,26 @@ def tune(sampler: Sampler, budget: Budget, *, may_give_up: bool) -> Window | Non
     return window
 
 
-def settle(sampler: Sampler, window: Window, budget: Budget) -> None:
-    """Add jumps of the whole point if they pay, and tune the step sizes to the final metric."""
+def settle(sampler: Sampler, window: Window, budget: Budget) -> float:
+    """Add jumps of the whole point if they pay, and tune the step sizes to the final metric.
+
+    Returns:
+        The work of one iteration.
+    """
     target, walkers = sampler.target, len(sampler.state.u)
     if target.groups is None and 0 < target.dim <= MAX_PROPOSAL_DIM:
         points = window.u.transpose(0, 1).flatten(0, 1)[:, None]
         sampler.proposal = proposal.fit(points, COMPONENTS)
     sampler.jumps, sampler.jumped = 1, []
-    for i in range(max(SETTLING, 100 // walkers)):
+    iterations, begun = max(SETTLING, 100 // walkers), target.work
+    for i in range(iterations):
         if not budget.expired:
             sampler.iterate(_gain(i + 2, walkers))
             budget.advance()
     if target.groups is None and sum(sampler.jumped) < MIN_JUMP_RATE * len(sampler.jumped):
         sampler.proposal = None
     sampler.tighten(1.0)
+    return (target.work - begun) / iterations
 
 
 def refit(sampler: Sampler, window: Window) -> None:

@@ -67,7 +67,7 @@ def temper(
         if len(states) in (0, 2, 8):
             mixer.refit()
         particles = mixer(density, particles, LAST_MEMORY, budget)
-        states.append(particles._replace(parts=particles.parts[:, :0], gradient=None))
+        states.append(particles._replace(parts=particles.parts[:, :0].clone(), gradient=None))
         budget.advance()
     fields = (torch.stack(v, 1).flatten(0, 1) for v in zip(*(s[:4] for s in states), strict=True))
     found, per_chain = State(*fields), len(states) * size
