@@ -17,6 +17,7 @@ from torch import nn
 import probgen
 from probgen.algorithms import files
 from probgen.families.loading import describe
+from tests import released
 from tests.helpers import FAMILIES, fit, small, weights
 
 STORED = Path(__file__).parent / "stored"
@@ -185,3 +186,14 @@ def test_stored_models_keep_opening_as_the_same_distribution(name):
     estimate = probgen.load(STORED / name).elbo(*rows, samples=4000)
     error = (estimate.stderr**2 + torch.tensor(case["stderr"]) ** 2).sqrt()
     assert ((estimate.value - torch.tensor(case["value"])).abs() < 5 * error).all()
+
+
+@pytest.mark.parametrize(
+    "path", sorted(released.FOLDER.glob("*.safetensors")), ids=lambda p: p.stem
+)
+def test_stored_default_models_keep_their_draws_scores_imputations_and_priors(path):
+    found = released.observe(probgen.load(path), path.stem.rpartition("-")[2])
+    for call, (values, errors) in json.loads(path.with_suffix(".json").read_text()).items():
+        now, _ = found[call]
+        # Only the stored error counts, so that a noisier estimate cannot excuse itself.
+        assert (abs(now - values) <= 5 * 2**0.5 * np.array(errors) + 1e-4 * abs(now)).all(), call
