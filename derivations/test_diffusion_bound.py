@@ -31,7 +31,7 @@ from derivations.compare import apart, close, constant_noise, floats, mean_is, t
 from derivations.oracles import best_shift, data_mean, mp, rounded_gaussian
 from probgen import DDPM, Schedule
 from probgen.algorithms.likelihood import step_plans
-from probgen.algorithms.training.steps import STRATA, StepObjective
+from probgen.algorithms.training.denoising import STRATA, StepObjective
 from probgen.seeding import seeded
 from probgen.testing import GaussianMixture
 from probgen.testing.strategies import betas, quiet_schedule, reals, scales, schedules, tensors

@@ -25,7 +25,7 @@ from derivations.cases import (
 from derivations.compare import DRAWS, PARTICLES, apart, close, floats, mean_is, tensor
 from derivations.oracles import best_shift, data_mean, mp
 from probgen import DDPM
-from probgen.algorithms.training.steps import StepObjective
+from probgen.algorithms.training.denoising import StepObjective
 from probgen.maths.mixture import Mixture
 from probgen.seeding import seeded
 from probgen.testing import GaussianMixture

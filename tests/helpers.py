@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pandas as pd
+import pytest
 import torch
 from torch import nn
 
@@ -11,6 +12,7 @@ import probgen
 from probgen.testing import GaussianMixture
 
 FAMILIES = ["VAE", "HierarchicalVAE", "DDPM"]
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
 
 def small(family, data, context=None, timesteps=6, **options):

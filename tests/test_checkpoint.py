@@ -117,15 +117,15 @@ def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(tmp_path):
 
 
 def test_ctrl_c_keeps_the_best_model_so_far_and_the_earlier_file(tmp_path, monkeypatch):
-    step = Run.step
+    take = Run.take
 
-    def interrupted(run, batches):
+    def interrupted(run, step):
         if run.history.steps == 140:
             raise KeyboardInterrupt
-        step(run, batches)
+        take(run, step)
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(Run, "step", interrupted)
+    monkeypatch.setattr(Run, "take", interrupted)
     mixed_frame()[["carat"]].to_csv("in.csv", index=False)
     for name in ("model", "model.interrupted"):
         assert CliRunner().invoke(main, "fit in.csv --out model --model vae").exit_code == 1

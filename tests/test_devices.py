@@ -9,12 +9,21 @@ import pyro
 import pytest
 import torch
 from pyro.infer import SVI, Trace_ELBO, TraceMeanField_ELBO
+from pyro.infer.autoguide import AutoNormal
 from torch.utils.data import DataLoader, TensorDataset
 
 import probgen
-from tests.helpers import FAMILIES, assert_mean, fit, linear_vae, mixed_frame, small, weights
+from tests.helpers import (
+    FAMILIES,
+    assert_mean,
+    fit,
+    linear_vae,
+    mixed_frame,
+    needs_cuda,
+    small,
+    weights,
+)
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 CASES = [(family, kind) for family in FAMILIES for kind in ("table", "images")]
 
 
@@ -133,11 +142,33 @@ def use_a_posterior(device):
         assert found.attrs["evidence_reliable"]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_no_tensor_is_made_on_the_wrong_device(family):
-    result = subprocess.run(
-        [sys.executable, "-m", __name__, family], capture_output=True, text=True
-    )
+def use_plain_numbers(device):
+    """m ~ N(0, 1), x ~ N(0, 2) and y ~ N(m + x, 1), so that given y = 4, m ~ N(1, 3 / 4)."""
+    normal, y = pyro.distributions.Normal, torch.tensor([4.0], dtype=torch.float64)
+
+    def model(prior, y):
+        m = pyro.sample("m", normal(0.0, 1.0))
+        pyro.sample("y", normal(m + prior.prior("x"), 1.0).to_event(1), obs=y)
+
+    def through_numpy(prior, y):
+        m = torch.tensor(pyro.sample("m", normal(0.0, 1.0)).cpu().numpy())
+        pyro.sample("y", normal(m + prior.prior("x"), 1.0).to_event(1), obs=y)
+
+    here, there = linear_vae(), linear_vae().to(device)
+    for prior, data in ((there, y.to(device)), (there, y), (here, y.to(device))):
+        found = probgen.posterior(model, prior, data, draws=250, progress=False, seed=0)
+        assert_mean(found.posterior["m"].values.reshape(40, -1).mean(1), 1)
+        assert found.observed_data["y"].dtype == "float64"
+        attrs = found.posterior.attrs
+        assert attrs["log_evidence"] == pytest.approx(normal(0.0, 2.0).log_prob(y).item(), abs=0.05)
+    with pytest.warns(UserWarning, match="not converged|one draw at a time"):
+        probgen.posterior(through_numpy, there, y, max_seconds=1, progress=False, seed=0)
+    SVI(model, AutoNormal(model), pyro.optim.Adam({}), Trace_ELBO()).step(there, y.to(device))
+
+
+@pytest.mark.parametrize("part", [*FAMILIES, "posterior"])
+def test_no_tensor_is_made_on_the_wrong_device(part):
+    result = subprocess.run([sys.executable, "-m", __name__, part], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
 
 
@@ -159,21 +190,24 @@ def test_cuda_runs_a_posterior():
 
 
 @needs_cuda
-def test_cuda_is_used_by_default_and_the_model_comes_home():
-    x, seen = torch.randn(100, 2), set()
-    vae = probgen.VAE.from_data(x)
-    vae.decoder.register_forward_hook(lambda _, __, out: seen.add(out.device.type))
-    probgen.fit(vae, x, steps=3, progress=False)
-    assert seen == {"cuda"}
-    assert vae.sample(1).is_cpu
+def test_cuda_takes_a_model_whose_constants_are_plain_numbers():
+    use_plain_numbers("cuda")
 
 
-@needs_cuda
-def test_cuda_seeds_repeat_and_leave_the_generator_alone():
-    ddpm = small("DDPM", torch.randn(20, 2)).to("cuda")
-    state = torch.cuda.get_rng_state()
-    assert torch.equal(ddpm.sample(5, seed=0), ddpm.sample(5, seed=0))
-    assert torch.equal(torch.cuda.get_rng_state(), state)
+def test_a_device_without_float64_is_refused_for_that(tmp_path, monkeypatch):
+    linear = probgen.VAE((2,))
+    linear.save(tmp_path / "model")
+
+    def empty(*args, dtype=None, device=None, usual=torch.empty, **options):
+        if device == torch.device("mps"):
+            if dtype == torch.float64:
+                raise TypeError("The MPS framework doesn't support float64.")
+            device = "cpu"
+        return usual(*args, dtype=dtype, device=device, **options)
+
+    monkeypatch.setattr(torch, "empty", empty)
+    with pytest.raises(ValueError, match=r"Cannot use the device 'mps' \(.*float64"):
+        probgen.load(tmp_path / "model", device="mps")
 
 
 if __name__ == "__main__":
@@ -183,9 +217,11 @@ if __name__ == "__main__":
     with Simulated():
         with pytest.raises(RuntimeError, match="mixes tensors"):
             torch.zeros(2, device="other") + torch.zeros(2)
+        if sys.argv[1] == "posterior":
+            use_a_posterior("other")
+            use_plain_numbers("other")
+            sys.exit()
         for kind in ("table", "images"):
             with tempfile.TemporaryDirectory() as folder:
                 use_every_feature(sys.argv[1], kind, "other", folder)
         use_a_mixed_table(sys.argv[1], "other")
-        if sys.argv[1] == "VAE":
-            use_a_posterior("other")

@@ -34,16 +34,15 @@ class Sharp(torch.nn.Linear):
 
 
 def first_gradient(**options):
-    seen, step = [], Optimizer.step
+    seen, prepare = [], Optimizer.prepare
 
-    def spy(optimizer, *args):
-        loss = step(optimizer, *args)
-        seen.append((optimizer.gradient.clone(), args[2]))
-        return loss
+    def spy(optimizer, rows, rate):
+        prepare(optimizer, rows, rate)
+        seen.append((optimizer.gradient.clone(), rows))
 
     torch.manual_seed(0)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Optimizer, "step", spy)
+        patch.setattr(Optimizer, "prepare", spy)
         fit(probgen.VAE((3,), 2, encoder=Sharp(3, 2)), X, steps=1, batch_size=7, seed=0, **options)
     return seen[0]
 

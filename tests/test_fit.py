@@ -209,7 +209,7 @@ def test_it_leaves_the_model_and_torch_as_it_found_them():
     assert [p.data_ptr() for p in vae.parameters()] == memory
 
 
-@pytest.mark.skipif(not has_bfloat16(), reason="this CPU has no bfloat16")
+@pytest.mark.skipif(not has_bfloat16(torch.device("cpu")), reason="this CPU has no bfloat16")
 @pytest.mark.parametrize("shape", [(200,), (2, 10, 10)])
 def test_bfloat16_serves_a_large_vae_without_costing_it_anything(shape):
     x = (2 * torch.randn(5000, 6) @ torch.randn(6, 200)).sigmoid().bernoulli().view(-1, *shape)

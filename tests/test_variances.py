@@ -8,7 +8,7 @@ from scipy import stats
 
 import probgen
 from probgen import DDPM, Schedule
-from probgen.algorithms.training.steps import StepObjective
+from probgen.algorithms.training.denoising import StepObjective
 from probgen.testing import GaussianMixture
 from tests.helpers import assert_mean, fit, small
 

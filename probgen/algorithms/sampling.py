@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from probgen.algorithms.chunks import chunk_rows, pieces, take
 from probgen.algorithms.devices import has_bfloat16
-from probgen.algorithms.walking import Walk, estimate
+from probgen.algorithms.walking import Denoiser, Walk, estimate
 from probgen.chains.chain import Chain
 from probgen.chains.diffusion import DiffusionChain
 from probgen.chains.learned import LearnedChain
@@ -26,8 +25,6 @@ from probgen.space.rows import RowSpace
 # A diffusion's samplers, with how often each calls the network by default. None is T times.
 SAMPLERS = {"ancestral": None, "ddim": 50, "ode": 24}
 
-# bfloat16 rounds a state by up to 0.004, so it serves only where the noise is far above that.
-COARSE_NOISE = 0.05
 MOST_CELLS = 1 << 31  # In what one call returns.
 
 # Returns the next standard normal numbers for every row, shape (*batch, *the shape asked for).
@@ -108,7 +105,7 @@ def diffusion(
     moves, like = chain.table.moves[key], chain.like
     # Only a checkpoint's U-Net is large enough to gain, and has been shown to stand it.
     large = isinstance(chain.network, DiffusersUNet) and like.dtype == torch.float32
-    coarse = bfloat16 and large and like.is_cpu and has_bfloat16()
+    denoiser = Denoiser(chain, moves, guidance, bfloat16 and large and has_bfloat16(like.device))
 
     def run(noise: Noise, context: Tensor | None) -> Tensor:
         walk, states = Walk(noise(chain.shape)), []
@@ -116,19 +113,14 @@ def diffusion(
             x = walk.x
             if trajectory:
                 states.append(chain.space.to_data(x, draws=False))
-            with (
-                torch.autocast("cpu", torch.bfloat16)
-                if coarse and move.at.noise > COARSE_NOISE
-                else nullcontext()
-            ):
-                output, share = _guided(chain, x, move, context, guidance)
-            walk.advance(move, estimate(chain, move, x, chain.clipped(output, x, move.at)))
-            widening = 1 if share is None else (share * move.widen / 2).exp()
+            output, widening = denoiser(move, x, context)
+            walk.advance(move, estimate(chain, move, x, output))
             if move.scale and move is not moves[-1]:
                 eps = noise(chain.shape)
-                walk.x = walk.x.add(eps if share is None else widening * eps, alpha=move.scale)
+                walk.x = walk.x.add(eps if widening is None else widening * eps, alpha=move.scale)
         if move.scale:
-            log_scale = (widening * x.new_full((), move.scale)).log()
+            scale = x.new_full((), move.scale)
+            log_scale = (scale if widening is None else widening * scale).log()
             x_0 = _finish(Observation(chain.space, walk.x, log_scale), noise, ending)
         else:
             x_0 = (
@@ -141,7 +133,7 @@ def diffusion(
     noisy = 1 + sum(move.scale > 0 for move in moves[:-1])
     last = _decoder_noise(chain.space, ending) if moves[-1].scale else 0
     # Within an outer autocast, the weights are cast once and not in every call.
-    keeping = torch.autocast("cpu", enabled=False)(run) if coarse else run
+    keeping = torch.autocast("cpu", enabled=False)(run) if denoiser.bfloat16 else run
     return Sampler(keeping, noisy * math.prod(chain.shape) + last)
 
 
@@ -154,17 +146,6 @@ def _moves(chain: DiffusionChain, name: str, steps: int | None, decodes: bool) -
         return make(schedule, reverse, solvers.even_steps(T, steps))
     moves = solvers.flow(schedule, reverse, steps, to_data=True, whole_steps=chain.whole_steps)
     return [*moves[:-1], *solvers.ancestral(schedule, reverse, [1, 0])] if decodes else moves
-
-
-def _guided(
-    chain: DiffusionChain, x: Tensor, move: Move, context: Tensor | None, guidance: float
-) -> tuple[Tensor, Tensor | None]:
-    """Return the network's outputs, pushed away from those for no context (Ho and Salimans)."""
-    output, share = chain.outputs(x, move.t, context, move.at)
-    if guidance == 1 or context is None:
-        return output, share
-    unguided, _ = chain.outputs(x, move.t, torch.zeros_like(context), move.at)
-    return torch.lerp(unguided, output, guidance), share
 
 
 def _check_guidance(chain: DiffusionChain, guidance: float) -> None:

@@ -17,10 +17,22 @@ class Team(NamedTuple):
 
     rank: int = 0
     size: int = 1
+    group: Any = None  # The process group for tensors, if it is not the default one.
 
     @property
     def leads(self) -> bool:
         return self.rank == 0
+
+    def on(self, device: torch.device) -> "Team":
+        """Return the team for tensors on a device: by NCCL, if each member has a GPU of its own."""
+        if self.size == 1 or distributed.get_backend() != "gloo":
+            return self
+        able = device.type == "cuda" and distributed.is_nccl_available()
+        gpus = self.gather(str(torch.cuda.get_device_properties(device).uuid) if able else None)
+        if None in gpus or len(set(gpus)) < self.size:
+            return self
+        torch.cuda.set_device(device)
+        return self._replace(group=distributed.new_group(backend="nccl"))
 
     def share(self, n: int) -> slice:
         """Return this member's stretch of n things."""
@@ -35,14 +47,14 @@ class Team(NamedTuple):
     def add(self, values: Tensor) -> Tensor:
         """Sum a tensor over the members, in place."""
         if self.size > 1:
-            distributed.all_reduce(values)
+            distributed.all_reduce(values, group=self.group)
         return values
 
     def follow(self, tensors: Iterable[Tensor]) -> None:
         """Overwrite tensors with the leader's."""
         for tensor in tensors if self.size > 1 else ():
             if tensor.numel():
-                distributed.broadcast(whole := tensor.contiguous(), 0)
+                distributed.broadcast(whole := tensor.contiguous(), 0, self.group)
                 tensor.copy_(whole)
 
     def gather(self, value: T) -> list[T]:
@@ -78,11 +90,7 @@ def join() -> Team:
     if not distributed.is_initialized():
         if int(os.environ.get("WORLD_SIZE", 1)) < 2 or "MASTER_ADDR" not in os.environ:
             return Team()
-        if torch.cuda.is_available():
-            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
-        distributed.init_process_group(
-            "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
-        )
+        distributed.init_process_group("gloo")
         atexit.register(_leave)
     return Team(distributed.get_rank(), distributed.get_world_size())
 

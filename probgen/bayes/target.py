@@ -16,9 +16,10 @@ from probgen.bayes.model.replaying import Replayer
 from probgen.bayes.model.sites import is_out_of_memory
 from probgen.bayes.model.structure import Groups
 from probgen.bayes.model.summation import Summation
-from probgen.bayes.model.tape import BelowAutograd, Tape, Values, aten
+from probgen.bayes.model.tape import BelowAutograd, Tape, Values, aten, speedup
 
 MAX_BYTES = 1 << 27  # Held at once, for a backward pass.
+GPU_MEMORY_SHARE = 1 / 32  # The same on a GPU, where each of several graphs keeps as much.
 PYTHON = 8  # How much longer a call takes through Pyro, vmap and autograd than from a tape.
 FORWARD = 0.4  # The share of the work that the density takes without its gradient.
 
@@ -138,9 +139,9 @@ class Target:
             return self.measure(u, codes)
         cost = tape.cost(["gradient", "log_p"])
         self.overhead = cost.overhead / (batcher.runs - runs) + 2e-5
-        self.per_row = cost.arithmetic / len(u) + 1e-8 * self.dim + 1e-8
+        self.per_row = cost.arithmetic / len(u) + 1e-8 * (self.dim + 1) / speedup(u)
         # Enough to hide Python's cost. Any more only falls out of the cache.
-        rows = min(MAX_BYTES * len(u) / (cost.bytes + 1), 30 * self.overhead / self.per_row)
+        rows = min(_room(u.device) * len(u) / (cost.bytes + 1), 30 * self.overhead / self.per_row)
         batcher.chunk = int(min(max(1, rows), 256 if batcher.looped else 8192))
         return None
 
@@ -174,6 +175,13 @@ class Target:
                 found["raw gradient"] = self.backward(log_p, [u])[0]
                 found["gradient"] = found["raw gradient"].nan_to_num(0, 0, 0)
         return {k: v.detach() for k, v in (found | {"log_p": log_p, "parts": parts}).items()}
+
+
+def _room(device: torch.device) -> float:
+    """Go by the device's size and not by what is free, so that seeded runs repeat."""
+    if device.type != "cuda":
+        return MAX_BYTES
+    return GPU_MEMORY_SHARE * torch.cuda.get_device_properties(device).total_memory
 
 
 class _ZeroTimesInfinity(BelowAutograd):

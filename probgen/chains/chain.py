@@ -27,6 +27,7 @@ from probgen.chains import store, weighing
 from probgen.chains.mapping import mappable
 from probgen.chains.observation import Observation
 from probgen.checks import positive, whole
+from probgen.maths.precision import without_tf32
 from probgen.space.context import ContextSpace
 from probgen.space.rows import RowSpace
 
@@ -199,15 +200,18 @@ class Chain(nn.Module, ABC):
         """The shape of one row."""
         return self.space.shape
 
-    def internal(self, x: Tensor, u: Tensor | float | None = None) -> Any:
+    def internal(
+        self, x: Tensor, u: Tensor | float | None = None, *, gaps: bool | None = None
+    ) -> Any:
         """Map rows from the data's units to internal coordinates, on the model's device.
 
         They become a `Region` if they and the chain call for one, and are otherwise points: a share
-        u of the way through any intervals, or at random.
+        u of the way through any intervals, or at random. Saying whether there are `gaps` saves a
+        wait for the device.
         """
         x, space = x.to(self.like.device), self.space
         if self.takes_regions:
-            return space.internal(x, self.like.dtype)
+            return space.internal(x, self.like.dtype, gaps=gaps)
         return space.units.to_internal(space.coded(x, u), self.like.dtype)
 
     def read(
@@ -220,11 +224,17 @@ class Chain(nn.Module, ABC):
 
     @contextmanager
     def mode(self, *, training: bool, gradients: bool | None = None) -> Iterator[None]:
-        """Switch dropout, batch statistics and with them gradients on or off, for one block."""
+        """Switch dropout, batch statistics and with them gradients on or off, for one block.
+
+        Outside training, CUDA's convolutions and products keep all of float32's digits.
+        """
         before = [(module, module.training) for module in self.modules()]
         self.train(training)
         try:
-            with torch.set_grad_enabled(training if gradients is None else gradients):
+            with (
+                torch.set_grad_enabled(training if gradients is None else gradients),
+                without_tf32() if self.like.is_cuda and not training else nullcontext(),
+            ):
                 yield
         finally:
             for module, was_training in before:

@@ -154,10 +154,15 @@ class DiffusionChain(Chain):
         cost = self.sum_cells(cells)
         if not self.space.likelihood.levels:
             return cost
-        rows = (t == 1).expand(cost.shape).nonzero(as_tuple=True)
-        mean, scale = (v.expand_as(x_t)[rows] for v in _moments(at, x_t, output, share))
-        decoded = log_likelihood(self.space, x.expand_as(x_t)[rows], mean, scale.log())
-        return cost.index_put(rows, -decoded)
+        first, moments = (t == 1).expand(cost.shape), _moments(at, x_t, output, share)
+        if first.is_cpu:
+            rows = first.nonzero(as_tuple=True)
+            x, mean, scale = (v.expand_as(x_t)[rows] for v in (x, *moments))
+            return cost.index_put(rows, -log_likelihood(self.space, x, mean, scale.log()))
+        # Picking out rows waits for the device. So all are decoded, the others from a safe place.
+        cells = first.reshape(first.shape + (1,) * len(self.shape))
+        mean, scale = torch.where(cells, moments[0], x), torch.where(cells, moments[1], 1)
+        return torch.where(first, -log_likelihood(self.space, x, mean, scale.log()), cost)
 
     def noise_error(self, step: "Trial") -> Tensor:
         """Return ||eps - predicted eps||^2 per row, without clipping."""

@@ -8,6 +8,7 @@ import click
 from probgen.cli import shared
 
 KINDS = ("history", "samples", "chain", "bound", "latents", "bands")
+PASSES = 100_000  # Of a row through the networks, in a typical plot.
 FORMATS = (".png", ".svg", ".pdf")
 
 
@@ -62,6 +63,7 @@ def plot(
     else:
         model = shared.load(model_file, device)
         rows = shared.read(data, model=model, **reading).rows
+        shared.place(model, device, PASSES)
         options = {"columns": columns or None} if kind == "samples" else {}
         drawn = getattr(plots, kind)(
             model, rows, shared.context_in(model, rows), seed=seed, **options

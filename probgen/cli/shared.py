@@ -28,7 +28,7 @@ def _options(*options: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 model_argument = click.argument("model_file", metavar="MODEL", type=FILE)
 running_options = _options(
-    click.option("--device", help="Such as cpu or cuda. [default: cuda if there is one]"),
+    click.option("--device", help="Such as cpu or cuda. [default: cuda, where that is quicker]"),
     click.option("--seed", type=int, help="Makes the result repeat exactly."),
 )
 reading_options = _options(
@@ -126,16 +126,21 @@ def in_shares(n: int, seed: int | None, work: Callable[[slice, int | None], T]) 
 
 def load(path: Path, device: str | None) -> "Family":
     import probgen
-    from probgen.algorithms.team import join
 
-    join()  # Which picks this process's GPU.
-    model = probgen.load(path, device=device)
+    model = probgen.load(path, device=device or "cpu")
     if model.contexts.width and not model.contexts.columns:
         raise ValueError(
             f"{path} is conditional on values that have no column names. Use it from Python, where "
             "calls take context=."
         )
     return model
+
+
+def place(model: "Family", device: str | None, passes: float) -> None:
+    """Unless a device was named, move to CUDA if it pays for this many passes of the networks."""
+    from probgen.algorithms.devices import choose_device
+
+    model.to(choose_device(model, device, passes))
 
 
 def context_in(model: "Family", rows: Any) -> Any:

@@ -17,6 +17,8 @@ METHODS = {
     "flow": "Log-likelihood (density of the flow)",
     "importance": "Log-likelihood (importance sampling)",
 }
+# About how often a row goes through the networks, as far as the choice of a device goes.
+SAMPLE_PASSES, SCORE_PASSES = 100, 1000
 COUNT = click.IntRange(1, 1 << 31)
 
 
@@ -54,6 +56,7 @@ def sample(
     _check_fits(model, out, (count, *model.shape))
     if context is not None:
         context = context.iloc[np.arange(count) % len(context)].reset_index(drop=True)
+    shared.place(model, device, count * min(model.depth, SAMPLE_PASSES))
 
     def draw(own: slice, seed: int | None) -> Any:
         return _on_cpu(model.sample(own.stop - own.start, _part(context, own), seed=seed))
@@ -93,6 +96,7 @@ def score(
     if out is not None:
         datafiles.check_output(out, (len(rows), 2), numbers=True)
     context = shared.context_in(model, rows)
+    shared.place(model, device, len(rows) * SCORE_PASSES)
 
     def work(own: slice, seed: int | None) -> Any:
         found = model.log_likelihood(
@@ -153,6 +157,7 @@ def impute(
     text = isinstance(rows, pd.DataFrame) and any(kind.kind not in "biuf" for kind in rows.dtypes)
     _check_fits(model, out, (draws * len(rows), *model.shape), text=text)
     context = shared.context_in(model, rows)
+    shared.place(model, device, len(rows) * SCORE_PASSES)
 
     def work(own: slice, seed: int | None) -> Any:
         return _on_cpu(model.impute(_part(rows, own), _part(context, own), draws=draws, seed=seed))

@@ -43,7 +43,7 @@ class Mixture(NamedTuple):
 
     def denoise(self, x_t: Tensor, at: Blend) -> Tensor:
         """Return E[p * x_0 + q * eps | x_t] for rows (..., D), with `at` broadcast against them."""
-        numbers = (torch.as_tensor(v, dtype=x_t.dtype, device=x_t.device) for v in at[:4])
+        numbers = (v.to(x_t) if isinstance(v, Tensor) else x_t.new_full((), v) for v in at[:4])
         signal, noise, p, q = (v[..., None] for v in numbers)
         offset = self._along_axes(x_t, signal)
         spread = signal**2 * self.variances + noise**2

@@ -1,6 +1,7 @@
-"""A module for tables of numbers that are worked out, rather than trained."""
+"""Keeping digits: in tables of float64, and against a device's shorter formats."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, Self
 
 import torch
@@ -39,3 +40,32 @@ class KeepsPrecision(nn.Module):
                 setattr(self, name, getattr(self, name).new_empty(state[prefix + name].shape))
         super()._load_from_state_dict(*args, **kwargs)
         self.derive()
+
+
+def mixed_precision(device: torch.device, *, cached: bool = False) -> torch.autocast:
+    """Run networks in bfloat16. `cached` keeps cast weights until the outermost autocast ends."""
+    return torch.autocast(device.type, torch.bfloat16, cache_enabled=cached)
+
+
+@contextmanager
+def own_precision() -> Iterator[None]:
+    """Suspend the caller's `torch.autocast`."""
+    with ExitStack() as stack:
+        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            stack.enter_context(torch.autocast(device, enabled=False))
+        yield
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """Keep CUDA from rounding float32 to ten bits, as its convolutions do by default."""
+    cudnn: Any = torch.backends.cudnn
+    kinds = (cudnn.conv, cudnn.rnn, torch.backends.cuda.matmul)
+    rounding = [kind for kind in kinds if kind.fp32_precision == "tf32"]
+    try:
+        for kind in rounding:
+            kind.fp32_precision = "ieee"
+        yield
+    finally:
+        for kind in rounding:
+            kind.fp32_precision = "tf32"

@@ -157,9 +157,9 @@ class RowSpace(nn.Module):
         """Whether some values stand for intervals."""
         return self.codes is not None and self.codes.intervals
 
-    def is_region(self, x: Tensor) -> bool:
-        """Whether rows may be more than points."""
-        return self.intervals or has_gaps(x)
+    def is_region(self, x: Tensor, gaps: bool | None = None) -> bool:
+        """Whether rows may be more than points. They are searched for `gaps` if that is None."""
+        return self.intervals or (has_gaps(x) if gaps is None else gaps)
 
     def coded(
         self, x: Tensor, u: Tensor | float | None = None, share: float = LABEL_SHARE
@@ -171,9 +171,11 @@ class RowSpace(nn.Module):
             u = torch.rand_like(x, dtype=torch.float64) if self.codes.intervals else 0.5
         return self.codes.spread(x, u, share)[0]
 
-    def internal(self, x: Tensor, dtype: torch.dtype, u: Tensor | None = None) -> Cells:
+    def internal(
+        self, x: Tensor, dtype: torch.dtype, u: Tensor | None = None, *, gaps: bool | None = None
+    ) -> Cells:
         """Return rows as points if they are points or u picks some, and otherwise as boxes."""
-        if u is None and self.is_region(x):
+        if u is None and self.is_region(x, gaps):
             return self.region(x)
         return self.units.to_internal(self.coded(x, u), dtype)
 

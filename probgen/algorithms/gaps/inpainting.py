@@ -6,11 +6,13 @@ grow. With few, draws follow the observed cells less closely than they should.
 """
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from probgen.algorithms.chunks import chunk_rows, pieces, take
+from probgen.algorithms.walking import Denoiser
 from probgen.chains.diffusion import DiffusionChain
 from probgen.chains.observation import Observation
 from probgen.maths import solvers
@@ -27,8 +29,9 @@ def inpaint(chain: DiffusionChain, x: Tensor, context: Tensor | None, draws: int
     moves = _moves(chain, levels, large)
     repeats = repeats * levels // len(moves)
     row = torch.arange(len(x), device=x.device).repeat_interleave(draws)
+    walk = partial(_walk, chain, Denoiser(chain, moves), moves, repeats)
     found = [
-        _walk(chain, moves, repeats, chain.internal(x[row[some]]), take(context, row[some]))
+        walk(chain.internal(x[row[some]]), take(context, row[some]))
         for some in pieces(len(row), chunk_rows(chain))
     ]
     return torch.cat(found).unflatten(0, (len(x), draws))
@@ -53,6 +56,7 @@ def _moves(chain: DiffusionChain, levels: int, large: bool) -> list[solvers.Move
 
 def _walk(
     chain: DiffusionChain,
+    denoiser: Denoiser,
     moves: list[solvers.Move],
     repeats: int,
     x: Tensor,
@@ -67,10 +71,8 @@ def _walk(
             state = torch.where(
                 missing, state, move.at.signal * x + move.at.noise * torch.randn_like(x)
             )
-            output, share = chain.outputs(state, move.t, context, move.at)
-            mean = move.keep * state + move.gains[0] * chain.clipped(output, state, move.at)
-            scale = move.scale * (
-                x.new_ones(()) if share is None else (share * move.widen / 2).exp()
-            )
+            output, widening = denoiser(move, state, context)
+            mean = move.keep * state + move.gains[0] * output
+            scale = move.scale * (x.new_ones(()) if widening is None else widening)
             state = mean + scale * torch.randn_like(x)
     return Observation(chain.space, mean, scale.log()).sample()

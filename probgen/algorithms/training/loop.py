@@ -4,7 +4,6 @@ import math
 import sys
 import time
 import warnings
-from collections.abc import Iterator
 from numbers import Real
 from typing import Any
 
@@ -33,16 +32,18 @@ from probgen.algorithms.training.preparing import (
 from probgen.algorithms.training.run import Run
 from probgen.algorithms.training.sources import (
     MOST_HELD_OUT,
-    Rows,
     Transform,
     open_source,
     to_internal,
 )
+from probgen.algorithms.training.step import Step
 from probgen.chains.chain import Chain
 from probgen.checks import positive, whole
+from probgen.maths.precision import own_precision
 from probgen.seeding import check_seed, seeded
 
 IWAE_SAMPLES = 8
+USUAL_STEPS = 5000  # To convergence, as far as the choice of a device goes.
 
 
 def fit(
@@ -87,9 +88,9 @@ def fit(
         transform: Applied to each batch in the data's units, such as `torch.bernoulli`.
         learn_units: Whether an untrained model that has no units takes them from the data.
             Pass False if its networks were trained elsewhere, on the data as it is.
-        bfloat16: Whether a large VAE's networks may train in bfloat16, where the CPU has it.
+        bfloat16: Whether a large VAE's networks may train in bfloat16, where the device has it.
         device: Where to train, and to leave the model. By default it trains on CUDA if there
-            is one, and then goes back where it was.
+            is one and the work repays its start, and then goes back where it was.
         progress: Whether to show a progress line on standard error.
         checkpoint: A folder in which to save the run as it goes. The same call resumes it.
         distributed: Under `torchrun`, whether the processes train one model together. Each then
@@ -110,7 +111,10 @@ def fit(
     trained = [p for p in model.parameters() if p.requires_grad]
     lr = default_rate(trained) if lr is None else positive("lr", lr)
     seed = None if seed is None else check_seed(seed)
-    target = choose_device(model, device)
+    # A gradient costs three passes.
+    passes = 3 * (steps or USUAL_STEPS) * samples * batch_size / team.size
+    target = choose_device(model, device, passes)
+    team, exact = team.on(target), seed is not None
 
     if learn_units and model.untrained and not model.space.units.is_set:
         model.space.infer_table(data, model.options.get("scale"))
@@ -130,7 +134,7 @@ def fit(
         seed = int(torch.randint(2**62, (), device="cpu"))
     seed = team.gather(seed)[0]
 
-    with seeded(seed, target):
+    with seeded(seed, target, exact=exact), own_precision():
         fill_gaps(train, held)
         # Before the units are set, so that bad validation rows leave the model as it was.
         held_out = held.gather(MOST_HELD_OUT if held is train else math.inf)
@@ -149,9 +153,9 @@ def fit(
                 batches = train.batches(
                     batch_size, seed, run.history.steps, team, internal=goal.internal
                 )
-                together = team.size == 1
+                step, together = Step(goal, run.optimizer, batches), team.size == 1
                 try:
-                    _drive(run, batches, steps, deadline, saver, progress)
+                    _drive(run, step, steps, deadline, saver, progress)
                     together = True
                 finally:
                     model.history = run.history  # type: ignore[assignment]
@@ -165,7 +169,7 @@ def fit(
 
 def _drive(
     run: Run,
-    batches: Iterator[Rows],
+    step: Step,
     steps: int | None,
     deadline: float,
     saver: Checkpoint | None,
@@ -176,7 +180,7 @@ def _drive(
     with tqdm(total=steps, initial=history.steps, disable=not progress, **options) as bar:
         history.stopped = "converged" if steps is None else "steps"
         while not run.converged if steps is None else history.steps < steps:
-            run.step(batches)
+            run.take(step)
             bar.update()
             if history.steps == run.next_check:
                 run.check()

@@ -1,8 +1,7 @@
 """What `fit` minimises, and how it gets a gradient."""
 
-import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import pyro
@@ -11,18 +10,19 @@ from pyro.infer import ELBO, Trace_ELBO, TraceMeanField_ELBO
 from torch import Tensor, nn
 
 from probgen.algorithms.chunks import chunk_rows, pieces, take
-from probgen.algorithms.devices import has_bfloat16
+from probgen.algorithms.devices import has_bfloat16, multiply_adds
 from probgen.algorithms.training.sources import Rows
 from probgen.chains.chain import Chain
 from probgen.chains.diffusion import DiffusionChain
 from probgen.chains.learned import LearnedChain
 from probgen.checks import one_of
+from probgen.maths.precision import mixed_precision
 from probgen.space.units import Units
 
 # Below this many multiply-adds a step, waking other threads costs more than they save.
 THREADED_WORK = 10_000_000
 # And below this many, casting to bfloat16 costs more than it saves.
-BFLOAT16_WORK = 30_000_000
+BFLOAT16_WORK = {"cpu": 3e7, "cuda": 2e9}
 # bfloat16 keeps two or three digits, so it serves while the decoder's noise is well above that.
 BFLOAT16_FINEST_SCALE = 0.05
 
@@ -33,10 +33,12 @@ class Objective:
     Attributes:
         internal: Whether `gradient` takes internal rows, or rows in the data's units.
         in_nats: Whether the cost is minus a bound, and so depends on the data's units.
-        bfloat16: Whether the networks run in bfloat16 while training.
+        pure: Whether `gradient` has fixed shapes, and never waits for the device.
+        bfloat16: Whether the networks are to run in bfloat16 while training.
     """
 
     internal = True
+    pure = True
     in_nats = True
 
     def __init__(self, chain: Chain, name: str, samples: int, bfloat16: bool) -> None:
@@ -58,13 +60,10 @@ class Objective:
         """Return the live tensors that a checkpoint must keep."""
         return {}
 
-    def gradient(self, rows: Rows) -> tuple[Tensor, Sequence[Tensor]]:
+    def gradient(self, rows: Rows, bfloat16: bool) -> tuple[Tensor, Sequence[Tensor]]:
         """Return a batch's loss and its gradient."""
         x, context = repeated(rows, self.samples)
-        if self.bfloat16:
-            with torch.autocast("cpu", torch.bfloat16):
-                loss = self.training_cost(x, context).mean()
-        else:
+        with mixed_precision(x.device) if bfloat16 else nullcontext():
             loss = self.training_cost(x, context).mean()
         gradients = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
         return loss.detach(), gradients
@@ -79,7 +78,7 @@ class Objective:
     def adapt(self, batch_size: int) -> None:
         """Decide how to train until the next check.
 
-        bfloat16 is given up for good, unless this is a large, coarse VAE on a CPU that has it.
+        bfloat16 is given up for good, unless this is a large, coarse VAE on a device with it.
         A denoiser never uses it: early in the chain the noise is smaller than bfloat16's rounding.
         """
         chain = self.chain
@@ -88,10 +87,11 @@ class Objective:
         if raw or not isinstance(chain, LearnedChain) or chain.like.dtype != torch.float32:
             self.bfloat16 = False
             return
-        large = self._work(batch_size) >= BFLOAT16_WORK
+        device = chain.like.device
+        pays = has_bfloat16(device) and self._work(batch_size) >= BFLOAT16_WORK[device.type]
         scales, free = chain.decoder_log_scale().exp(), chain.space.units.free
         coarse = bool(((scales if free is None else scales[free]) > BFLOAT16_FINEST_SCALE).all())
-        self.bfloat16 &= chain.like.is_cpu and has_bfloat16() and large and coarse
+        self.bfloat16 &= pays and coarse
 
     @contextmanager
     def threads(self, batch_size: int) -> Iterator[None]:
@@ -108,10 +108,7 @@ class Objective:
 
     def _work(self, batch_size: int) -> int:
         """Return roughly how many multiply-adds a forward pass takes."""
-        # A convolution's weights serve at every pixel, of which the average layer has a quarter.
-        pixels = math.prod(self.chain.shape[1:]) // 4 + 1
-        uses = sum(p.numel() * (pixels if p.ndim > 2 else 1) for p in self.chain.parameters())
-        return batch_size * self.samples * uses
+        return batch_size * self.samples * multiply_adds(self.chain)
 
 
 class WeightedObjective(Objective):
@@ -130,7 +127,7 @@ class WeightedObjective(Objective):
 class PyroObjective(Objective):
     """A Pyro ELBO of the user's, on the model's Pyro pair. Validation stays in closed form."""
 
-    internal = False
+    internal = pure = False
 
     def __init__(self, chain: Chain, loss: Any) -> None:
         super().__init__(chain, "elbo", 1, bfloat16=False)
@@ -141,7 +138,7 @@ class PyroObjective(Objective):
         if isinstance(chain, DiffusionChain) and type(loss) in (Trace_ELBO, TraceMeanField_ELBO):
             self.pair = (chain.step_model, chain.step_guide)
 
-    def gradient(self, rows: Rows) -> tuple[Tensor, Sequence[Tensor]]:
+    def gradient(self, rows: Rows, bfloat16: bool) -> tuple[Tensor, Sequence[Tensor]]:
         for p in self.parameters:
             p.grad = None
         with pyro.validation_enabled(False):  # The rows are checked already.

@@ -1,8 +1,8 @@
 """Adam with gradient clipping and weight averaging, on one flat vector of all the weights.
 
 A small network's step is mostly overhead per tensor, so each of these costs one operation
-however many tensors there are. So does averaging the gradient over processes. A step never asks
-the device for a number, so on a GPU nothing waits.
+however many tensors there are. So does averaging the gradient over processes. `receive` and
+`update` change tensors in place and never ask the device for a number, so each can be a CUDA graph.
 """
 
 import math
@@ -43,7 +43,8 @@ class Optimizer:
         self.gradient = self.message[:-2]
         self.count = self.weights.new_zeros((), dtype=torch.float32)  # Adam's own count.
         self.updates, self.limit = 0, self.count.new_full((), 1e30)  # The longest gradient.
-        self._gradients = self._views(self.gradient)
+        self.rate, self.forgetting = torch.zeros_like(self.count), torch.zeros_like(self.count)
+        self._settings, self._received = (0.0, 0.0), [*self._views(self.gradient), self.message[-2]]
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -68,20 +69,32 @@ class Optimizer:
         finally:
             self.weights.copy_(live)
 
-    def step(self, loss: Tensor, gradients: Sequence[Tensor], rows: int, rate: float) -> Tensor:
-        """Take one step and return the loss, or NaN and no step if anything is not finite."""
-        torch._foreach_copy_(self._gradients, list(gradients))
+    def receive(self, loss: Tensor, gradients: Sequence[Tensor]) -> None:
+        """Take this process's loss and gradient."""
+        torch._foreach_copy_(self._received, [*gradients, loss])
+
+    def prepare(self, rows: int, rate: float) -> None:
+        """Average what the processes have received, and set the coming update's numbers."""
         if self.team.size > 1:
-            self.message[-2], self.message[-1] = loss, 1
+            self.message[-1].fill_(1)
             self.team.add(self.message.mul_(rows))
-            loss = self.message.div_(self.message[-1].clone())[-2]
+            self.message.div_(self.message[-1].clone())
+        self.updates += 1
+        settings = rate * min(1, self.updates / WARMUP_STEPS), max(0.05, 1 / self.updates)
+        if settings != self._settings:
+            self.rate.fill_(settings[0])
+            self.forgetting.fill_(settings[1])
+            self._settings = settings
+
+    def update(self) -> tuple[Tensor]:
+        """Take one step and return the loss, or NaN and no step if anything is not finite."""
+        loss = self._received[-1]
         # Zero times a number is NaN unless the number is finite. Each operation here counts.
         norm = self.gradient.dot(self.gradient).add_(loss, alpha=0).sqrt_().float().add_(1e-20)
         excess = (norm / self.limit).clamp_(min=1)
         fault = excess * 0
-        self.updates += 1
-        following = self.limit.lerp(norm.div_(excess).mul_(CLIP), max(0.05, 1 / self.updates))
-        self.limit = torch.where(fault == 0, following, self.limit)
+        following = self.limit.lerp(norm.div_(excess).mul_(CLIP), self.forgetting)
+        torch.where(fault == 0, following, self.limit, out=self.limit)
         adam(
             [self.weights],
             [self.gradient],
@@ -95,14 +108,17 @@ class Optimizer:
             amsgrad=False,
             beta1=0.9,
             beta2=0.99,
-            lr=rate * min(1, self.updates / WARMUP_STEPS),
+            lr=self.rate,
             weight_decay=0.0,
             eps=1e-8,
             maximize=False,
         )
+        return (loss + fault,)
+
+    def accumulate(self) -> None:
+        """Bring the average up to date, if that is due."""
         if self.updates % AVERAGE_EVERY == 0:
             self.average.lerp_(self.weights, self._share(AVERAGE_EVERY))
-        return loss + fault
 
     def tensors(self) -> dict[str, Tensor]:
         """Return the live tensors that, with `updates`, are the whole state."""

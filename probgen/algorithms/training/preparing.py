@@ -10,6 +10,7 @@ from probgen.algorithms.gaps.filling import Filler
 from probgen.algorithms.tabular import start
 from probgen.algorithms.team import Team
 from probgen.algorithms.training.checkpoint import model_digest
+from probgen.algorithms.training.denoising import StepObjective
 from probgen.algorithms.training.objectives import (
     Objective,
     PyroObjective,
@@ -22,7 +23,6 @@ from probgen.algorithms.training.sources import (
     Source,
     open_source,
 )
-from probgen.algorithms.training.steps import StepObjective
 from probgen.chains.chain import Chain
 from probgen.chains.diffusion import DiffusionChain
 from probgen.checks import whole

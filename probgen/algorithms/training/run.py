@@ -5,7 +5,6 @@ stopped and resumed takes the same path as one that is not.
 """
 
 import math
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -16,6 +15,7 @@ from probgen.algorithms.training.history import PLATEAUS, SLOWDOWN, History, pla
 from probgen.algorithms.training.objectives import Objective, repeated
 from probgen.algorithms.training.optimizer import Optimizer
 from probgen.algorithms.training.sources import Rows
+from probgen.algorithms.training.step import Step
 from probgen.seeding import seeded
 
 # This many bad steps in a row are no accident.
@@ -69,18 +69,12 @@ class Run:
     def converged(self) -> bool:
         return self.plateaus >= PLATEAUS
 
-    def step(self, batches: Iterator[Rows]) -> None:
+    def take(self, step: Step) -> None:
         """Train on the next batch."""
         # Seeding each step gives every process its own noise, with no state for a checkpoint.
-        alone = self.team.size == 1
-        with seeded(
-            None if alone else self.team.seed(self.seed, self.history.steps + 1),
-            self.chain.like.device,
-        ):
-            rows = next(batches)
-            loss, gradients = self.objective.gradient(rows)
-        rate = self.rate * SLOWDOWN ** min(self.plateaus, PLATEAUS - 1)
-        self.pending.append(self.optimizer.step(loss, gradients, len(rows[0]), rate))
+        seed = None if self.team.size == 1 else self.team.seed(self.seed, self.history.steps + 1)
+        with seeded(seed, self.chain.like.device, exact=False):
+            self.pending.append(step(self.rate * SLOWDOWN ** min(self.plateaus, PLATEAUS - 1)))
         self.history.steps += 1
         if len(self.pending) == TALLY_EVERY:
             self.tally()

@@ -5,7 +5,7 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,10 +19,18 @@ from torch.utils.data import (
 )
 
 from probgen.algorithms.chunks import take
+from probgen.algorithms.devices import sent
 from probgen.algorithms.gaps.filling import Filler
 from probgen.algorithms.team import Team
 from probgen.chains.chain import Chain
-from probgen.space.arrays import PIECE_CELLS, check_finite, column_names, floats, in_pieces
+from probgen.space.arrays import (
+    PIECE_CELLS,
+    check_finite,
+    column_names,
+    floats,
+    has_gaps,
+    in_pieces,
+)
 
 Rows = tuple[Any, Tensor | None]  # Data, as a tensor or a VAE's `Region`, and contexts.
 Transform = Callable[[Tensor], Any]
@@ -33,6 +41,13 @@ MOST_HELD_OUT = 4096
 MOST_MAPPED = 1 << 26
 # Rows with gaps are completed several times over, up to about this many in all.
 MOST_COPIES, FILLED_ROWS = 32, 200_000
+
+
+class Batches(NamedTuple):
+    """Training batches, in two parts: what the host does for each, and what the device does."""
+
+    draws: Iterator[tuple[Any, ...]]  # Tensors, of which the first has the rows, and flags.
+    rows: Callable[..., Rows]  # Makes a batch of one draw, with no wait for the device.
 
 
 class Source(ABC):
@@ -54,10 +69,8 @@ class Source(ABC):
         """Return the rows to train on, and those held out if any can be."""
 
     @abstractmethod
-    def batches(
-        self, size: int, seed: int, start: int, team: Team, *, internal: bool
-    ) -> Iterator[Rows]:
-        """Yield this process's training batches without end, from batch number `start`."""
+    def batches(self, size: int, seed: int, start: int, team: Team, *, internal: bool) -> Batches:
+        """Return this process's training batches without end, from batch number `start`."""
 
     def gather(self, most: float = math.inf) -> Rows:
         """Return the rows in one piece, stopping once there are `most`."""
@@ -76,8 +89,18 @@ class Source(ABC):
         self.chain.space.check(x, self.what, training=True, gaps=gaps)
         return x
 
-    def _mapped(self, rows: Rows, internal: bool) -> Rows:
-        return to_internal(self.chain, rows) if internal else rows
+    def _streamed(self, batches: Iterator[Rows], internal: bool, gaps: bool | None) -> Batches:
+        """Send each batch to the device, and map it there. If `gaps` is None, each is searched."""
+        chain, device = self.chain, self.chain.like.device
+
+        def draw(x: Tensor, context: Tensor | None) -> tuple[Any, ...]:
+            holed = chain.takes_regions and (has_gaps(x) if gaps is None else gaps)
+            return sent(x, device), None if context is None else sent(context, device), holed
+
+        def rows(x: Tensor, context: Tensor | None, holed: bool) -> Rows:
+            return to_internal(chain, (x, context), holed) if internal else (x, context)
+
+        return Batches(itertools.starmap(draw, batches), rows)
 
 
 class ArraySource(Source):
@@ -135,24 +158,23 @@ class ArraySource(Source):
             return self, None
         return self._subset(train), self._subset(held)
 
-    def batches(
-        self, size: int, seed: int, start: int, team: Team, *, internal: bool
-    ) -> Iterator[Rows]:
+    def batches(self, size: int, seed: int, start: int, team: Team, *, internal: bool) -> Batches:
         chain, cells = self.chain, self.x.numel()
         regions = self.gaps or chain.space.intervals
         # A diffusion gets new points of its intervals and gaps in every batch.
         fixed = self.transform is None and (chain.takes_regions or not regions)
         if not (fixed and internal and cells * (6 if regions else 1) <= MOST_MAPPED):
             indices = shuffled(self._own(), size, seed, start, team)
-            return (self._mapped(self._rows(index, at_random=True), internal) for index in indices)
+            batches = (self._rows(index, at_random=True) for index in indices)
+            return self._streamed(batches, internal, None if self.transform else self.gaps)
         # Map and move everything once, so that a batch is a single lookup.
         context = chain.contexts.encode(self.context, chain.like)
-        indices = shuffled(self._own().to(chain.like.device), size, seed, start, team)
+        draws = zip(shuffled(self._own().to(chain.like.device), size, seed, start, team))
         if regions:
             boxes = chain.internal(floats(self.x))
-            return ((boxes[index], take(context, index)) for index in indices)
+            return Batches(draws, lambda index: (boxes[index], take(context, index)))
         x = torch.cat([chain.internal(rows) for rows in in_pieces(self.x)])
-        return ((x.index_select(0, index), take(context, index)) for index in indices)
+        return Batches(draws, lambda index: (x.index_select(0, index), take(context, index)))
 
     def _own(self) -> Tensor:
         return torch.arange(len(self.x), device=self.x.device) if self.index is None else self.index
@@ -204,9 +226,10 @@ class LoaderSource(Source):
         drop_last = loader.drop_last and len(train) >= loader.batch_size
         return self._subset(train, shuffle=True, drop_last=drop_last), self._subset(held)
 
-    def batches(
-        self, size: int, seed: int, start: int, team: Team, *, internal: bool
-    ) -> Iterator[Rows]:
+    def batches(self, size: int, seed: int, start: int, team: Team, *, internal: bool) -> Batches:
+        return self._streamed(self._passes(team), internal, None)
+
+    def _passes(self, team: Team) -> Iterator[Rows]:
         source: Source = self
         if team.size > 1 and self._plain:
             own = np.arange(len(self.loader.dataset))[team.rank :: team.size]  # type: ignore[arg-type]
@@ -214,7 +237,7 @@ class LoaderSource(Source):
         for turn in itertools.count():
             if isinstance(self.loader.sampler, DistributedSampler):
                 self.loader.sampler.set_epoch(turn)
-            yield from (self._mapped(rows, internal) for rows in source.once())
+            yield from source.once()
 
     @property
     def _plain(self) -> bool:
@@ -241,9 +264,9 @@ def open_source(
     return LoaderSource(chain, data, transform, what)
 
 
-def to_internal(chain: Chain, rows: Rows) -> Rows:
+def to_internal(chain: Chain, rows: Rows, gaps: bool | None = None) -> Rows:
     """Map rows and their contexts to what the networks take."""
-    return chain.internal(rows[0]), chain.contexts.encode(rows[1], chain.like)
+    return chain.internal(rows[0], gaps=gaps), chain.contexts.encode(rows[1], chain.like)
 
 
 def split_indices(n: int, share: float | None) -> tuple[np.ndarray, np.ndarray]:
@@ -269,7 +292,6 @@ def shuffled(index: Tensor, size: int, seed: int, start: int, team: Team) -> Ite
     for block in itertools.count(first):
         rng = np.random.default_rng([seed, block])
         order = rng.permuted(np.tile(np.arange(n), (passes, 1)), axis=1).ravel()[: per_block * size]
-        yield from index[torch.from_numpy(order).to(index.device)].view(-1, size)[
-            skip:, team.share(size)
-        ]
+        batches = index[sent(torch.from_numpy(order), index.device)].view(-1, size)
+        yield from batches[skip:, team.share(size)]
         skip = 0

@@ -11,7 +11,7 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
-from probgen.bayes.model import coordinates
+from probgen.bayes.model import coordinates, placement
 from probgen.bayes.model.rewrites import native, rewritten
 from probgen.bayes.model.sites import Site
 from probgen.bayes.model.tape import Values
@@ -28,6 +28,7 @@ class Program:
     Attributes:
         sites: Those of that run, by name.
         dtypes: The precision that each has when the model is left to itself.
+        device: Where the model has tensors, if that is not just the CPU.
         data: Values that take the place of the observations among the arguments.
     """
 
@@ -42,9 +43,11 @@ class Program:
         self.call = lambda: model(*args, **(kwargs or {}))
         self.data: Values = {}
         plain = _Recorder(_any_value, {})
-        with suppress(RuntimeError):  # As when a matrix is singular in float32 alone.
+        # It may fail, as when a matrix is singular in float32 alone.
+        with placement.Gathering().active() as seen, suppress(RuntimeError):
             self._run(plain)
-        with rewritten():
+        self.device = seen.device
+        with placement.placed(self.device), rewritten():
             self.sites = self._run(_Recorder(_any_value, {}))
             for site in self.of("observed"):
                 _check_observation(site)
@@ -91,7 +94,9 @@ def seeded_program(
     device = torch.device("cuda") if torch.cuda.is_initialized() else None
     # Without Pyro's checks, a value outside a support has no density, and raises nothing.
     with seeded(seed, device), pyro.validation_enabled(False):
-        yield Program(model, args, kwargs)
+        program = Program(model, args, kwargs)
+        with placement.placed(program.device):
+            yield program
 
 
 class _Recorder(Messenger):
@@ -125,7 +130,7 @@ class _Recorder(Messenger):
 
     def _pyro_post_sample(self, message: Any) -> None:
         if not site_is_subsample(message):
-            self.sites[message["name"]].value = message["value"]
+            self.sites[message["name"]].value = placement.there(message["value"])
 
     def _pyro_generate(self, message: Any) -> None:
         with native():

@@ -17,6 +17,8 @@ from pyro.ops.special import _SafeLog
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from probgen.bayes.model import placement
+
 MAX_POISSON_RATE = 1e15  # torch's sampler overflows above 2^63. Here its law is normal anyway.
 
 _BLANK = {torch.empty, Tensor.new, Tensor.new_empty}
@@ -35,7 +37,12 @@ def rewritten(zero: Tensor | None = None, *, writable: bool = False) -> Iterator
         writable: Do so for every new tensor, so that the model can write into it.
     """
     mode = _Rewrites(zero, set() if zero is None else _FRESH if writable else _BLANK)
-    with _switched(mode, torch.float64), patch.object(_SafeLog, "apply", _safe_log), mode:
+    with (
+        placement.gathered(),
+        _switched(mode, torch.float64),
+        patch.object(_SafeLog, "apply", _safe_log),
+        mode,
+    ):
         yield
 
 
@@ -43,7 +50,7 @@ def rewritten(zero: Tensor | None = None, *, writable: bool = False) -> Iterator
 def native() -> Iterator[None]:
     """Suspend `rewritten`, as for a learned prior, whose networks keep their own precision."""
     mode = _active.get()
-    with _switched(None, mode.dtype if mode else torch.get_default_dtype()):
+    with placement.suspended(), _switched(None, mode.dtype if mode else torch.get_default_dtype()):
         yield
 
 

@@ -15,11 +15,15 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from probgen.algorithms.graphs import Step, captured
+
 Values = dict[str, Tensor]
 aten = torch.ops.aten
 
 # Nominal seconds on two CPU cores. Work is counted, not timed, so that seeded runs repeat exactly.
 PER_CALL, PER_BYTE, PER_PRODUCT = 2.5e-6, 7e-11, 2.5e-11
+GPU_SPEEDUP = 50  # In arithmetic. A call takes as long as on a CPU.
+WARMUP = 8  # Replays on CUDA before they are worth a graph.
 _PRODUCTS = (aten.mm, aten.bmm, aten.addmm, aten.baddbmm)
 
 
@@ -29,6 +33,11 @@ class Cost(NamedTuple):
     overhead: float  # Nominal seconds, whatever the size of the tensors,
     arithmetic: float  # and those that grow with it.
     bytes: int  # In all the results together.
+
+
+def speedup(tensor: Tensor | None) -> int:
+    """Return how much quicker than on a CPU arithmetic is where a tensor is."""
+    return GPU_SPEEDUP if tensor is not None and tensor.is_cuda else 1
 
 
 class _Ref(NamedTuple):
@@ -73,14 +82,16 @@ class Tape:
         self.replayable = recorder.pure
         self._calls, self._variable = self._fold(recorder.calls)
         self._constants = {k: v for k, v in recorder.tensors.items() if k not in self._variable}
-        self._replays: dict[tuple[str, ...], Callable[..., Values]] = {}
+        self._device = next(iter(inputs.values())).device
+        self._replays: dict[tuple[str, ...], Step] = {}
 
     def __call__(self, inputs: Values, names: tuple[str, ...]) -> Values:
         """Return the named outputs, which must not be changed in place."""
         if names not in self._replays:
-            self._replays[names] = self._compile(names)
+            self._replays[names] = captured(self._compile(names), self._device, warmup=WARMUP)
         with torch.no_grad():
-            return self._replays[names](*(_packed(inputs[name], False) for name in self._inputs))
+            found = self._replays[names](*(_packed(inputs[name], False) for name in self._inputs))
+        return dict(zip(names, found, strict=True))  # type: ignore[arg-type]
 
     def cost(self, names: Collection[str]) -> Cost:
         costs = [Cost(0, 0, 0)] + [call.cost for call in self._needed(names)]
@@ -123,7 +134,7 @@ class Tape:
                 calls.append(call)
         return calls[::-1]
 
-    def _compile(self, names: tuple[str, ...]) -> Callable[..., Values]:
+    def _compile(self, names: tuple[str, ...]) -> Step:
         """Write the calls out as a Python function, which drops each tensor after its last use."""
         scope: dict[str, Any] = {"view": torch.as_strided}
         layouts = {ref.storage: ref.layout for ref in self._inputs.values()}
@@ -155,8 +166,7 @@ class Tape:
             lines.append(f" {targets} = {constant(call.op._op)}({', '.join(arguments)})")
             done = set(map(self._first, call.reads)) & self._variable
             lines += [f" del t{storage}" for storage in done if last[storage] == i]
-        pairs = (f"{name!r}: {text(ref)}" for name, ref in zip(names, outputs, strict=True))
-        exec("\n".join([*lines, f" return {{{', '.join(pairs)}}}"]), scope)
+        exec("\n".join([*lines, f" return {', '.join(map(text, outputs))},"]), scope)
         return scope["replay"]
 
 
@@ -200,7 +210,7 @@ class _Recorder(BelowAutograd):
         elif op is aten.convolution.default:
             seconds += PER_PRODUCT * result.numel() * args[1][0].numel()
         writes = [ref.storage for ref in refs if ref] if op._schema.is_mutable else []
-        cost = Cost(PER_CALL, seconds, size)
+        cost = Cost(PER_CALL, seconds / speedup(parts[0] if parts else None), size)
         self.calls.append(
             _Call(op, given[0], given[1], reads, [] if writes else refs, writes, cost)
         )

@@ -73,7 +73,8 @@ class Move(ABC):
     fitted: Any
 
     def __init__(self, dim: int) -> None:
-        self.step, self.cost = dim**-0.25, 1.0
+        self.step: Any = dim**-0.25  # Once tuned it is a tensor, so tuning waits for no device.
+        self.cost = 1.0
 
     @abstractmethod
     def fit(self, density: Tempered, state: State) -> State:
@@ -86,7 +87,7 @@ class Move(ABC):
         return self.step * (jitter * torch.randn_like(state.u[:, :1])).exp()
 
     def _tune(self, acceptance: Tensor, aim: float) -> None:
-        self.step = min(1.5, self.step * math.exp(1.5 * (float(acceptance.mean()) - aim)))
+        self.step = (self.step * (1.5 * (acceptance.mean() - aim)).exp()).clamp(max=1.5)
 
 
 class CrankNicolson(Move):
@@ -145,7 +146,8 @@ class Hamiltonian(Move):
         return state
 
     def __call__(self, density: Tempered, state: State) -> State:
-        self.cost = leapfrogs = max(1, min(self.max_leapfrogs, round(self.length / self.step)))
+        needed = round(self.length / float(self.step))
+        self.cost = leapfrogs = max(1, min(self.max_leapfrogs, needed))
         state, info = hmc(density, state, self.fitted, self._steps(state, 0.3), leapfrogs)
         self._tune(info.acceptance, 0.7)
         return state

@@ -30,6 +30,9 @@ class StepObjective(Objective):
         self.in_nats = name == "elbo"
         self.sums = chain.like.new_zeros(2, STRATA, dtype=torch.float64)
         self.shares = torch.full_like(self.sums[0], 1 / STRATA)
+        # Products with these take the place of cumsum and index_add, whose order varies on a GPU.
+        self._one_hot = torch.eye(STRATA).to(self.sums)
+        self._running = torch.ones_like(self._one_hot).tril()
 
     def next_check(self, last: int, usual: int) -> int:
         # The mixture alone may be best, and a small table is overfitted within a few steps.
@@ -59,13 +62,13 @@ class StepObjective(Objective):
         if not self.in_nats:
             return self._simplified(x, u, eps, context)
 
-        ends = self.shares.cumsum(0)
+        ends = self._running @ self.shares
         stratum = torch.searchsorted(ends[:-1], u)
         share = self.shares[stratum]
         t = chain.table.draw((stratum + 1 + (u - ends[stratum]) / share) / STRATA)
         cost = chain.excess(chain.try_step(x, t, eps, context)) / chain.table.chance(t).to(x.dtype)
         squares = cost.detach().double().square().nan_to_num(0, 0)
-        self.sums.index_add_(1, stratum, torch.stack([squares, torch.ones_like(squares)]))
+        self.sums.addmm_(torch.stack([squares, torch.ones_like(squares)]), self._one_hot[stratum])
         return cost / (STRATA * share).to(x.dtype) + chain.fixed_cost(x)
 
     def validation_cost(self, x: Tensor, context: Tensor | None) -> Tensor:

@@ -1,0 +1,86 @@
+"""Running a user's model on one device.
+
+torch lets a CPU scalar meet a GPU tensor, so `Normal(0., 1.)` beside a prior on CUDA works for one
+draw. A batch of draws is no scalar. So once a model has shown a device other than the CPU, each of
+its CPU tensors goes there when it is used.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+_ON_HOST = (Tensor.numpy, Tensor.__array__)
+_device: ContextVar[torch.device | None] = ContextVar("device", default=None)
+_active: ContextVar["Gathering | None"] = ContextVar("gathering", default=None)
+
+
+class Gathering(TorchFunctionMode):
+    """Moves CPU tensors to `device`, which if None becomes the first other one that is seen."""
+
+    def __init__(self, device: torch.device | None = None) -> None:
+        self.device = device
+        # One twin for each tensor, so that what is written into it stays there.
+        self.twins: dict[int, tuple[Tensor, Tensor]] = {}
+
+    @contextmanager
+    def active(self) -> Iterator["Gathering"]:
+        with _set(_active, self), self:
+            yield self
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self.device is None:
+            tensors = (v for v in tree_leaves((args, kwargs)) if isinstance(v, Tensor))
+            self.device = next((v.device for v in tensors if not v.is_cpu), None)
+        if self.device is None or _active.get() is not self:
+            return func(*args, **kwargs)
+        args, kwargs = tree_map_only(Tensor, self._twin, (args, kwargs))
+        if func in _ON_HOST:
+            args = (args[0].cpu(), *args[1:])
+        return func(*args, **kwargs)
+
+    def _twin(self, tensor: Tensor) -> Tensor:
+        if tensor.is_cpu and id(tensor) not in self.twins:
+            self.twins[id(tensor)] = tensor, tensor.to(self.device)
+        return self.twins[id(tensor)][1] if tensor.is_cpu else tensor
+
+
+@contextmanager
+def gathered() -> Iterator[None]:
+    """Run a block of the model on the device that `placed` has set, if any."""
+    if (device := _device.get()) is None:
+        yield
+        return
+    with Gathering(device).active():
+        yield
+
+
+def placed(device: torch.device | None) -> Any:
+    """Set the model's device for a block. None is the CPU."""
+    return _set(_device, device)
+
+
+def there(value: Any) -> Any:
+    """Return a tensor on the model's device, for use outside `gathered`."""
+    device = _device.get()
+    return value.to(device) if device is not None and isinstance(value, Tensor) else value
+
+
+def suspended() -> Any:
+    """Leave tensors where they are for a block."""
+    return _set(_active, None)
+
+
+@contextmanager
+def _set(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
