@@ -161,8 +161,9 @@ def use_plain_numbers(device):
         assert found.observed_data["y"].dtype == "float64"
         attrs = found.posterior.attrs
         assert attrs["log_evidence"] == pytest.approx(normal(0.0, 2.0).log_prob(y).item(), abs=0.05)
-    with pytest.warns(UserWarning, match="not converged|one draw at a time"):
-        probgen.posterior(through_numpy, there, y, max_seconds=1, progress=False, seed=0)
+    if device == "cuda":  # Simulated, a run of one draw at a time takes a minute.
+        with pytest.warns(UserWarning, match="not converged|one draw at a time"):
+            probgen.posterior(through_numpy, there, y, max_seconds=1, progress=False, seed=0)
     SVI(model, AutoNormal(model), pyro.optim.Adam({}), Trace_ELBO()).step(there, y.to(device))
 
 

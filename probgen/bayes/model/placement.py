@@ -35,9 +35,7 @@ class Gathering(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self.device is None:
-            tensors = (v for v in tree_leaves((args, kwargs)) if isinstance(v, Tensor))
-            self.device = next((v.device for v in tensors if not v.is_cpu), None)
+        self.device = self.device or device_of((args, kwargs))
         if self.device is None or _active.get() is not self:
             return func(*args, **kwargs)
         args, kwargs = tree_map_only(Tensor, self._twin, (args, kwargs))
@@ -49,6 +47,12 @@ class Gathering(TorchFunctionMode):
         if tensor.is_cpu and id(tensor) not in self.twins:
             self.twins[id(tensor)] = tensor, tensor.to(self.device)
         return self.twins[id(tensor)][1] if tensor.is_cpu else tensor
+
+
+def device_of(values: Any) -> torch.device | None:
+    """Return the first device other than the CPU that holds any of some nested values."""
+    tensors = (v for v in tree_leaves(values) if isinstance(v, Tensor))
+    return next((v.device for v in tensors if not v.is_cpu), None)
 
 
 @contextmanager

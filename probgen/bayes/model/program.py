@@ -46,7 +46,8 @@ class Program:
         # It may fail, as when a matrix is singular in float32 alone.
         with placement.Gathering().active() as seen, suppress(RuntimeError):
             self._run(plain)
-        self.device = seen.device
+        values = [getattr(site, "value", None) for site in plain.sites.values()]
+        self.device = seen.device or placement.device_of(values)
         with placement.placed(self.device), rewritten():
             self.sites = self._run(_Recorder(_any_value, {}))
             for site in self.of("observed"):
