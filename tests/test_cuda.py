@@ -38,8 +38,9 @@ def both_ways(caplog, monkeypatch):
 
 def trained(model, arguments, steps=40):
     model = copy.deepcopy(model)
-    fit(model, **arguments, steps=steps, device="cuda", seed=0)
-    return torch.cat([v.double().flatten() for v in model.state_dict().values()])
+    history = fit(model, **arguments, steps=steps, device="cuda", seed=0)
+    last = torch.tensor(history.validation_loss[-1], device="cuda")  # The best may be the first.
+    return torch.cat([v.double().flatten() for v in (last, *model.state_dict().values())])
 
 
 @pytest.mark.parametrize("case", FITS)

@@ -47,7 +47,7 @@ def test_a_flow_matches_the_exact_conditional(seen):
 def test_weights_correct_a_poor_stand_in(monkeypatch):
     from probgen.algorithms.tabular import mixtures
 
-    monkeypatch.setattr(mixtures, "stacked", lambda x: mixtures.Fitter(x).gaussian(2))
+    monkeypatch.setattr(mixtures, "stacked", lambda rows: mixtures.Fitter(rows).gaussian(2))
     model = MIXTURE.ddpm(prediction="velocity")
     assert_conditional(model, MIXTURE, [-0.3])
     estimate = model.log_likelihood(torch.tensor([[-0.3, NAN]] * 100))

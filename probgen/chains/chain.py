@@ -27,6 +27,7 @@ from probgen.chains import store, weighing
 from probgen.chains.mapping import mappable
 from probgen.chains.observation import Observation
 from probgen.checks import positive, whole
+from probgen.maths.gaussian import LinearGaussian
 from probgen.maths.precision import without_tf32
 from probgen.space.context import ContextSpace
 from probgen.space.rows import RowSpace
@@ -96,6 +97,15 @@ class Chain(nn.Module, ABC):
     @abstractmethod
     def cost(self, x: Any, context: Tensor | None) -> Tensor:
         """Return one unbiased draw of minus the bound per row, with KL terms weighted by beta."""
+
+    @property
+    def holds_gaussians(self) -> bool:
+        """Whether `become_gaussian` works."""
+        return False
+
+    def become_gaussian(self, law: LinearGaussian) -> None:
+        """Set the weights so that the free cells have this law, and the guide is its posterior."""
+        raise NotImplementedError
 
     def weights(self, *, of_guide: bool) -> Iterator[tuple[str, nn.Parameter]]:
         """Return the weights that the model, or the guide, depends on."""

@@ -20,6 +20,7 @@ from probgen.maths import gaussian
 from probgen.maths.likelihoods import Gaussian
 from probgen.maths.region import Cells, middle
 from probgen.networks.calling import Network, call
+from probgen.networks.mlp import MLPDecoder, MLPGaussian, zeroed
 from probgen.space.context import ContextSpace
 from probgen.space.rows import RowSpace
 
@@ -170,6 +171,35 @@ class LearnedChain(Chain):
         """Return one draw per row of minus the importance-weighted bound (Burda et al., 2016)."""
         _, prior, guide, likelihood = self.densities(x, context, draws)
         return math.log(draws) - (likelihood + self.beta * (prior - guide)).logsumexp(0)
+
+    @property
+    def holds_gaussians(self) -> bool:
+        networks = (self.encoder, self.decoder, *self.priors)
+        built_in = all(isinstance(network, MLPGaussian | MLPDecoder) for network in networks)
+        return built_in and self.log_scale is not None
+
+    @torch.no_grad()
+    def become_gaussian(self, law: gaussian.LinearGaussian) -> None:
+        """It is a factor model of z_1. The levels above go unused."""
+        assert self.log_scale is not None
+        encoder, decoder, *priors = (n.mlp for n in (self.encoder, self.decoder, *self.priors))  # type: ignore[union-attr]
+        size, free = self.latent_dims[0], self.space.units.scale.cpu() > 0
+        cells = torch.eye(len(free), device="cpu").double()[free]
+        loadings, noise = law.factors(size)
+        decoder.become_linear(torch.cat([loadings, law.slopes]) @ cells, law.intercept @ cells)
+        self.log_scale.copy_(noise.log() / 2 @ cells)
+
+        # Below the top, the guide brings in the prior's share of the precision by itself.
+        precision = (loadings.square() / noise).sum(1) + (1 if self.depth == 1 else 1e-6)
+        gain = (loadings / noise).T / precision
+        matrix = gain.new_zeros(len(free) + len(law.slopes), 2, sum(self.latent_dims))
+        shift = torch.zeros_like(matrix[0])
+        matrix[:, 0, :size] = torch.cat([cells.T, -law.slopes]) @ gain
+        shift[0, :size], shift[1, :size] = -law.intercept @ gain, -precision.log()
+        shift[1, size : -self.latent_dims[-1]] = math.log(1e6)
+        encoder.become_linear(matrix.flatten(1), shift.flatten())
+        for prior in priors:
+            zeroed(prior.last)
 
     def weights(self, *, of_guide: bool) -> Iterator[tuple[str, nn.Parameter]]:
         parts = ("encoder.", "priors.") if of_guide else ("decoder.", "priors.", "log_scale")

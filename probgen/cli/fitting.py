@@ -26,6 +26,8 @@ FAMILIES = {"ddpm": "DDPM", "vae": "VAE", "hvae": "HierarchicalVAE"}
     "bounded:LOW:HIGH, boolean, categorical, date, date:FORMAT or ignore.",
 )
 @click.option("--given", multiple=True, metavar="COLUMN", help="Model the others given this one.")
+@click.option("--weights", metavar="COLUMN", help="Holds each row's sampling weight.")
+@click.option("--group", metavar="COLUMN", help="Rows that agree in it are held out together.")
 @click.option(
     "--likelihood",
     help="One for all cells: gaussian or discretized; for a VAE also bernoulli, "
@@ -46,6 +48,8 @@ def fit(
     family: str,
     types: tuple[str, ...],
     given: tuple[str, ...],
+    weights: str | None,
+    group: str | None,
     likelihood: str | None,
     levels: int | None,
     quiet: bool,
@@ -67,12 +71,17 @@ def fit(
         decimal,
         verbatim=frozenset(key(name) for name, kind in stated.items() if kind == "categorical"),
     ).rows
+    for argument, option, name in (("weights", "--weights", weights), ("groups", "--group", group)):
+        if name is not None:
+            others, column = _split(rows, (name,), option)
+            options[argument] = column.iloc[:, 0]
+            rows = rows if key(name) in map(key, given) else others
     if general := [text for text in types if "=" not in text]:
         numeric = rows.select_dtypes("number") if hasattr(rows, "columns") else ()
         stated = {
             n: general[-1] for n in numeric if key(n) not in map(key, [*stated, *given])
         } | stated
-    rows, context = _split(rows, given)
+    rows, context = _split(rows, given, "--given")
     likelihood = likelihood or ("discretized" if data.is_dir() else "gaussian")
     model = getattr(probgen, FAMILIES[family]).from_data(
         rows,
@@ -104,15 +113,15 @@ def info(model_file: Path) -> None:
         click.echo(f"{name + ':':16}{value}".replace("\n", "\n" + " " * 16))
 
 
-def _split(rows: Any, given: tuple[str, ...]) -> tuple[Any, Any]:
-    """Return the columns to model, and those that are given."""
+def _split(rows: Any, named: tuple[str, ...], option: str) -> tuple[Any, Any]:
+    """Return the columns to model, and those that an option names."""
     from probgen.space.arrays import select
 
-    if not given:
+    if not named:
         return rows, None
     if not hasattr(rows, "columns"):
-        raise ValueError("--given names a column, but this data has no names. Use a table.")
-    names = [values.name for values in select(rows, given, "DATA", "--given names")]
+        raise ValueError(f"{option} names a column, but this data has no names. Use a table.")
+    names = [values.name for values in select(rows, named, "DATA", f"{option} names")]
     return rows.drop(columns=names), rows[names]
 
 

@@ -1,4 +1,6 @@
-"""Univariate Gaussians, given by mean and log-variance. Everything here is elementwise."""
+"""Univariate Gaussians, elementwise and by mean and log-variance, and a linear Gaussian model."""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,3 +31,25 @@ def product(
     """
     share_b = (logvar_a - logvar_b).sigmoid()
     return mean_a + share_b * (mean_b - mean_a), -torch.logaddexp(-logvar_a, -logvar_b)
+
+
+class LinearGaussian(NamedTuple):
+    """x ~ N(intercept + context @ slopes, covariance)."""
+
+    intercept: Tensor  # (D,)
+    slopes: Tensor  # (C, D)
+    covariance: Tensor  # (D, D)
+
+    def factors(self, latents: int) -> tuple[Tensor, Tensor]:
+        """Return loadings (latents, D) and noise variances (D,) with about this covariance.
+
+        It is probabilistic PCA (Tipping and Bishop, 1999), with each column in units of its spread
+        given the others. The factors' posterior is diagonal, and D - 1 of them make it exact.
+        """
+        unit = self.covariance.inverse().diagonal().rsqrt()
+        variances, axes = torch.linalg.eigh(self.covariance / unit.outer(unit))
+        left_out = max(1, len(unit) - latents)
+        noise = variances[:left_out].mean()
+        loadings = (axes * (variances - noise).clamp(min=0).sqrt()).T[left_out:].flip(0) * unit
+        spare = loadings.new_zeros(latents - len(loadings), len(unit))
+        return torch.cat([loadings, spare]), noise * unit**2

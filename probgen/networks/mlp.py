@@ -56,6 +56,15 @@ class ResidualMLP(nn.Module):
             h = h + outer(silu(a if scale is None else a * scale))
         return self.last(h)
 
+    @torch.no_grad()
+    def become_linear(self, matrix: Tensor, shift: Tensor) -> None:
+        """Put out x @ matrix + shift, as nearly as the width allows, and stay trainable."""
+        zeroed(self.outer)
+        first, bias = (v.to(matrix) for v in (self.first.weight, self.first.bias))
+        last = torch.linalg.pinv(first.T) @ matrix
+        self.last.weight.copy_(last.T)
+        self.last.bias.copy_(shift - bias @ last)
+
 
 class MLPGaussian(nn.Module):
     """Maps rows to the mean and log-variance of a latent: an encoder, or a level's prior."""

@@ -93,11 +93,9 @@ class Units(KeepsPrecision):
         self.derive()
 
     def reshape(self, knots: Tensor | None, *whitening: Tensor) -> None:
-        """Add a table's warps, if any, and perhaps the warped columns' centre and whitening."""
-        if knots is not None:
-            self.knots = knots.to(self.shift)
-        if whitening:
-            self.centre, self.whitening = (v.to(self.shift) for v in whitening)
+        """Set a table's warps, if any, and perhaps the warped columns' centre and whitening."""
+        given = (torch.empty(0) if v is None else v for v in (knots, *(whitening or [None] * 2)))
+        self.knots, self.centre, self.whitening = (v.to(self.shift) for v in given)
         self.derive()
 
     def warped(self, x: Tensor) -> Tensor:

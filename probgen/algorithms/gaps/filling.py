@@ -1,20 +1,20 @@
 """Completing the rows that a diffusion is to be trained on, since its network needs whole rows.
 
-A Gaussian mixture is fitted to the incomplete rows by stochastic EM, and each gap is drawn from it
-given the rest of its row. That is right if cells are missing at random.
+A Gaussian is fitted to the incomplete rows by EM, and from there a mixture by stochastic EM. Each
+gap is drawn from that, given the rest of its row, which is right if cells are missing at random.
 """
 
 import torch
 from torch import Tensor
 
-from probgen.algorithms.tabular import mixtures, start
+from probgen.algorithms.tabular import em, mixtures, start
+from probgen.algorithms.tabular.sample import Sample
 from probgen.chains.chain import Chain
 from probgen.maths import restricted
-from probgen.maths.mixture import Parts
 from probgen.maths.region import Region
 from probgen.seeding import seeded
 
-GAUSSIAN_ROUNDS, MIXTURE_ROUNDS = 12, 3
+MIXTURE_ROUNDS = 3
 MOST_ROWS = 5000
 # One-hot contexts add up to 1, which no Gaussian fits without a little noise.
 JITTER = 0.05
@@ -23,28 +23,20 @@ JITTER = 0.05
 class Filler:
     """Works on the CPU from its own seed, and never looks at the model's units or weights."""
 
-    def __init__(self, chain: Chain, x: Tensor, context: Tensor | None) -> None:
+    def __init__(self, chain: Chain, sample: Sample, context: Tensor | None) -> None:
         check_fillable(chain, "be trained on")
         self.chain = chain
         with seeded(0):
-            some = torch.randperm(len(x), device="cpu")[:MOST_ROWS].to(x.device)
-            rows = self._coded(x[some], None if context is None else context[some])
+            some = torch.randperm(len(sample.x), device="cpu")[:MOST_ROWS]
+            sample = sample.take(some)
+            rows = self._coded(sample.x, None if context is None else context[some])
             self.centre = rows.nanmedian(0).values.nan_to_num(0)
             self.scale = (rows - self.centre).square().nanmean(0).sqrt().nan_to_num(0)
             self.free = self.scale > 0
             rows = self._standard(rows)
-            filled = torch.where(rows.isnan(), torch.randn_like(rows), rows)
-            self.parts = Parts(
-                rows.new_ones(1), 0 * filled[:1], torch.eye(rows.shape[1]).to(rows)[None]
-            )
-            for turn in range(
-                GAUSSIAN_ROUNDS + MIXTURE_ROUNDS if len(rows) >= start.LEAST_ROWS else 0
-            ):
-                simple = turn < GAUSSIAN_ROUNDS
-                self.parts = (
-                    mixtures.Fitter(filled).gaussian() if simple else mixtures.stacked(filled)
-                )
-                filled = self._drawn(rows, 1)[:, 0]
+            self.parts = em.gaussian(sample.having(rows))
+            for _ in range(MIXTURE_ROUNDS if len(rows) >= start.LEAST_ROWS else 0):
+                self.parts = mixtures.stacked(sample.having(self._drawn(rows, 1)[:, 0]))
 
     def __call__(self, x: Tensor, context: Tensor | None, copies: int) -> Tensor:
         """Return completions of rows in the data's units, shape (N, copies, D)."""

@@ -9,6 +9,7 @@ from probgen.algorithms import sampling
 from probgen.algorithms.chunks import chunk_rows, pieces, take
 from probgen.algorithms.gaps.filling import JITTER
 from probgen.algorithms.tabular import mixtures
+from probgen.algorithms.tabular.sample import Sample
 from probgen.chains.chain import Chain
 from probgen.chains.diffusion import DiffusionChain
 from probgen.maths import restricted
@@ -113,4 +114,4 @@ class StandIn:
         rows = torch.cat(found).cpu()
         if not rows.isfinite().all():
             raise ValueError("The model's draws are NaN. Train it again, with a smaller lr=.")
-        return Parts(*(v.to(device) for v in mixtures.stacked(rows)))
+        return Parts(*(v.to(device) for v in mixtures.stacked(Sample.of(rows))))

@@ -1,1 +1,1 @@
-"""What a DDPM works out about a table before its network is trained."""
+"""What is worked out about a table before any network is trained."""

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from probgen.algorithms.tabular.sample import Sample
 from probgen.maths.likelihoods import LOG_ROOT_2PI
 from probgen.maths.mixture import LEAST_VARIANCE, Parts
 
@@ -20,7 +21,7 @@ MOST_GROUPED = 16  # Columns of labels that are tried as groups.
 LEAST_ROWS = 4.5
 
 
-def whitening(x: Tensor) -> Tensor:
+def whitening(sample: Sample) -> Tensor:
     """Return the symmetric matrix that gives new rows a covariance of about I.
 
     A sample's smallest variances are too small, the more so the fewer rows it has for its columns.
@@ -28,20 +29,17 @@ def whitening(x: Tensor) -> Tensor:
     """
     from scipy.optimize import isotonic_regression  # It is slow to import.
 
-    def axes(rows: Tensor) -> Tensor:
-        return torch.linalg.eigh(torch.atleast_2d(rows.T.cov())).eigenvectors
+    def axes(rows: Sample) -> Tensor:
+        centred = rows.x - rows.mean(rows.x)
+        return torch.linalg.eigh(centred.T * rows.weights @ centred).eigenvectors
 
-    squares = torch.zeros_like(x[0])
-    for train, held in folds(x, 10):
-        squares += ((held - train.mean(0)) @ axes(train)).square().sum(0)
-    variances = torch.from_numpy(isotonic_regression(squares.numpy() / len(x)).x)
-    own = axes(x)
+    squares = torch.zeros_like(sample.x)
+    for held in sample.folds(10):
+        train = sample.take(~held)
+        squares[held] = ((sample.x[held] - train.mean(train.x)) @ axes(train)).square()
+    variances = torch.from_numpy(isotonic_regression(sample.mean(squares).numpy()).x)
+    own = axes(sample)
     return own * variances.clamp(min=LEAST_VARIANCE).rsqrt() @ own.T
-
-
-def folds(x: Tensor, n: int) -> list[tuple[Tensor, Tensor]]:
-    fold = torch.arange(len(x), device=x.device) % n
-    return [(x[fold != i], x[fold == i]) for i in range(n)]
 
 
 def clusters(x: Tensor, parts: int, seed: int) -> Tensor:
@@ -60,19 +58,20 @@ def clusters(x: Tensor, parts: int, seed: int) -> Tensor:
     return shares
 
 
-def improve(x: Tensor, shares: Tensor, passes: int) -> tuple[Parts, Tensor]:
+def improve(sample: Sample, shares: Tensor, passes: int) -> tuple[Parts, Tensor]:
     """Run EM on whitened rows from each row's shares (N, K). Return the parts and log p(x, k).
 
     With y = (x, 1), both a part's sums and its log density are linear in the products y_i y_j, so
     each half of a pass is one matrix product.
     """
-    (n, dim), before = x.shape, -math.inf
+    x, counts, before = sample.x, sample.counts, -math.inf
+    n, dim = counts.sum(), x.shape[1]
     y, eye = torch.nn.functional.pad(x, (0, 1), value=1), torch.eye(dim).to(x)
     i, j = torch.triu_indices(dim + 1, dim + 1, device=x.device)
     products = y.T[i].mul_(y.T[j]).T
     sums = x.new_empty(shares.shape[1], dim + 1, dim + 1)
     for _ in range(passes):
-        sums[:, i, j] = sums[:, j, i] = shares.T @ products
+        sums[:, i, j] = sums[:, j, i] = shares.T * counts @ products
         sizes = sums[:, dim:, dim:] + 1e-9
         means = sums[:, :dim, dim:] / sizes
         scatter = sums[:, :dim, :dim] - sizes * means * means.mT
@@ -91,7 +90,7 @@ def improve(x: Tensor, shares: Tensor, passes: int) -> tuple[Parts, Tensor]:
         )
         log_parts = products @ form.T
         shares = log_parts.softmax(1)
-        now = float((log_parts.amax(1) - shares.amax(1).log()).mean())
+        now = float(sample.mean(log_parts.amax(1) - shares.amax(1).log()))
         if abs(now - before) < 1e-3:
             break
         before = now
@@ -101,9 +100,10 @@ def improve(x: Tensor, shares: Tensor, passes: int) -> tuple[Parts, Tensor]:
 class Fitter:
     """Fits mixtures of any size to one set of rows."""
 
-    def __init__(self, x: Tensor) -> None:
-        self.x, self.centre, matrix = x, x.mean(0), whitening(x)
-        self.white, self.colouring = (x - self.centre) @ matrix, matrix.inverse()
+    def __init__(self, sample: Sample) -> None:
+        self.x, self.centre, matrix = sample.x, sample.mean(sample.x), whitening(sample)
+        self.white = sample.having((sample.x - self.centre) @ matrix)
+        self.colouring = matrix.inverse()
 
     def gaussian(self, widening: float = 1) -> Parts:
         covariance = widening * self.colouring @ self.colouring
@@ -113,7 +113,7 @@ class Fitter:
         if parts == 1:
             return self.gaussian()
         # Clusters may show in either metric, so fits differ in which they start from.
-        return self._from(clusters(self.white if seed % 2 else self.x, parts, seed), 30)
+        return self._from(clusters(self.white.x if seed % 2 else self.x, parts, seed), 30)
 
     def grouped(self, labels: Tensor) -> Parts:
         """Return a part for each combination of labels (N, L), which then holds no other."""
@@ -121,38 +121,47 @@ class Fitter:
         return self._from(torch.nn.functional.one_hot(groups).to(self.x), 1)
 
     def _from(self, shares: Tensor, passes: int) -> Parts:
-        found, _ = improve(self.white, shares, passes)
-        kept = found.weights * len(self.x) >= LEAST_ROWS
+        found, log_parts = improve(self.white, shares, passes)
+        rows = found.weights * len(self.x)
+        if (counts := self.white.counts).max() > 1:  # A heavy row is still one person's.
+            rows = counts.clamp(max=1) @ log_parts.softmax(1)
+        kept = rows >= LEAST_ROWS
         return Parts(*(v[kept] for v in found)).mapped(self.colouring, self.centre)
 
 
-def stacked(x: Tensor, labels: Tensor | None = None) -> Parts:
+def stacked(sample: Sample, labels: Tensor | None = None) -> Parts:
     """Return a blend of mixtures of several sizes, weighted by cross-validation.
 
     Separate fits err in different places, so the blend does better than the best of them
     (Smyth and Wolpert, 1999). With the rows' labels, (N, L), some fits have a part for each group.
     """
-    dim = x.shape[1]
-    x = x[: min(MOST_PRODUCTS // dim**2, 40_000) if dim <= 100 else 40_000]
-    splits = folds(x, 5)[: max(1, min(5, 8000 // len(x)))]
-    fitters = [(Fitter(train), held) for train, held in splits]
+    dim = sample.x.shape[1]
+    sample = sample.take(slice(min(MOST_PRODUCTS // dim**2, 40_000) if dim <= 100 else 40_000))
+    x = sample.x
+    folds = sample.folds(5)[: max(1, min(5, 8000 // len(x)))]
+    fitters = [(Fitter(sample.take(~held)), held) for held in folds]
+    tested = sample.take(torch.cat([held.nonzero()[:, 0] for held in folds]))
 
-    wide = [torch.cat([f.gaussian(w).log_prob(held) for f, held in fitters]) for w in WIDENINGS]
+    wide = [torch.cat([f.gaussian(w).log_prob(x[held]) for f, held in fitters]) for w in WIDENINGS]
     scores: dict[int, Tensor] = {}
     values: list[float] = []
     for k in PARTS:
         affordable = len(x) * dim**2 <= MOST_PRODUCTS and k * dim <= MOST_CELLS / 2
-        if k > 1 and not (affordable and 10 * k <= len(x)):
+        if k > 1 and not (affordable and 10 * k <= sample.counts.sum()):
             break
-        fits = [f.mixture(k, i).log_prob(held) for i, (f, held) in enumerate(fitters)]
+        fits = [f.mixture(k, i).log_prob(x[held]) for i, (f, held) in enumerate(fitters)]
         scores[k] = torch.cat(fits)
-        values.append(float(torch.logaddexp(scores[k], wide[-1] - 5).mean()))
+        values.append(float(tested.mean(torch.logaddexp(scores[k], wide[-1] - 5))))
         if max(values[-2:]) < max(values):
             break
-    groupings = {} if labels is None else _groupings(labels[: len(x)], fitters, wide[0])
-    weights = _stack(torch.stack([*wide, *scores.values(), *groupings.values()], 1)).tolist()
+    groupings = (
+        {} if labels is None else _groupings(x, labels[: len(x)], fitters, tested.having(wide[0]))
+    )
+    weights = _stack(
+        tested.having(torch.stack([*wide, *scores.values(), *groupings.values()], 1))
+    ).tolist()
 
-    whole = Fitter(x)
+    whole = Fitter(sample)
     limits = zip(weights, WIDENINGS.items(), strict=False)
     chosen = [(min(max(w, least), most), whole.gaussian(v)) for w, (v, (least, most)) in limits]
     sizes = {k: w for k, w in zip(scores, weights[len(wide) :], strict=False) if k == 1 or w > 0.05}
@@ -169,11 +178,10 @@ def stacked(x: Tensor, labels: Tensor | None = None) -> Parts:
 
 
 def _groupings(
-    labels: Tensor, fitters: list[tuple[Fitter, Tensor]], fallback: Tensor
+    x: Tensor, labels: Tensor, fitters: list[tuple[Fitter, Tensor]], fallback: Sample
 ) -> dict[tuple[int, ...], Tensor]:
     """Group by one more column of labels while that helps. Returns each stage's held-out scores."""
-    rows, dim = len(labels), fitters[0][1].shape[1]
-    trained = [train for train, _ in folds(labels, 5)]
+    rows, dim = x.shape
     found: dict[tuple[int, ...], Tensor] = {}
     chosen, best = tuple[int, ...](), -math.inf
     while rows * dim**2 <= MOST_PRODUCTS:
@@ -181,10 +189,12 @@ def _groupings(
         for column in set(range(min(labels.shape[1], MOST_GROUPED))) - set(chosen):
             columns = (*chosen, column)
             if 1 < len(labels[:, columns].unique(dim=0)) <= min(MOST_CELLS / 2 / dim, rows / 6):
-                pairs = zip(fitters, trained, strict=False)
-                fits = [f.grouped(own[:, columns]).log_prob(held) for (f, held), own in pairs]
+                own = labels[:, columns]
+                fits = [f.grouped(own[~held]).log_prob(x[held]) for f, held in fitters]
                 trials[columns] = torch.cat(fits)
-        values = {c: float(torch.logaddexp(v, fallback - 3).mean()) for c, v in trials.items()}
+        values = {
+            c: float(fallback.mean(torch.logaddexp(v, fallback.x - 3))) for c, v in trials.items()
+        }
         if not values or max(values.values()) <= best:
             break
         chosen = max(values, key=values.__getitem__)
@@ -192,11 +202,11 @@ def _groupings(
     return found
 
 
-def _stack(scores: Tensor) -> Tensor:
+def _stack(scores: Sample) -> Tensor:
     """Return the weights of the blend that best predicts rows with these log densities (N, M)."""
-    weights = torch.ones_like(scores[0])
+    weights = torch.ones_like(scores.x[0])
     # Half a row for each fit, so that none is ruled out by rows that happened not to need it.
     prior = 0.5 * (torch.arange(len(weights), device=weights.device) >= len(WIDENINGS))
     for _ in range(100):
-        weights = (scores + weights.log()).softmax(1).sum(0) + prior
+        weights = scores.counts @ (scores.x + weights.log()).softmax(1) + prior
     return weights / weights.sum()

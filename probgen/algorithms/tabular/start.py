@@ -1,19 +1,22 @@
-"""Giving a table's DDPM its head start: warped and whitened units, and a mixture to correct."""
+"""A table's head start: warped and whitened units, a mixture to correct, a Gaussian to beat."""
 
 import torch
 from torch import Tensor
 
-from probgen.algorithms.tabular import mixtures, warps
+from probgen.algorithms.tabular import mixtures, regression, warps
+from probgen.algorithms.tabular.sample import Sample
 from probgen.chains.chain import Chain
 from probgen.chains.diffusion import DiffusionChain
+from probgen.maths.gaussian import LinearGaussian
 from probgen.maths.mixture import Mixture, Parts
 from probgen.maths.warp import interpolate
 from probgen.space.codes import LABEL_SHARE
 from probgen.space.rows import RowSpace
 
 MOST_COLUMNS = 256
-LEAST_ROWS = 20
+LEAST_ROWS = 5
 MOST_ROWS = 100_000
+MOST_REGRESSED = 5000
 WILD = 1000
 
 
@@ -32,41 +35,45 @@ def wants_warps(chain: Chain) -> bool:
     return wants_start(chain) or (typed and chain.takes_regions and not chain.options["scale"])
 
 
-def shape_units(chain: Chain, x: Tensor, held_out: Tensor) -> None:
-    """Warp and whiten units that have just been set, from the rows x that will be trained on.
+def shape_units(chain: Chain, sample: Sample, held_out: Tensor) -> None:
+    """Warp and whiten units that have just been set, from the rows that will be trained on.
 
     Had the whitening seen the held-out rows, they would no longer show what new rows are like.
     """
     units, free = chain.space.units, _free(chain)
-    if len(x := x[~x.isnan().any(1)]) < LEAST_ROWS:
+    units.reshape(None)
+    sample = sample.take(~sample.x.isnan().any(1).cpu()).shuffled(MOST_ROWS)
+    if len(x := sample.x) < LEAST_ROWS:
         return
-    standard, held = _prepared(chain, x), _prepared(chain, held_out)
+    standard, held = _prepared(chain, x), _prepared(chain, held_out[:MOST_ROWS])
     # A warp would close up the margins of labels, so it is shown their whole intervals.
-    knots = warps.choose(_prepared(chain, x, label_share=1)[:, free])
+    whole = sample.having(_prepared(chain, x, label_share=1)[:, free])
+    knots = warps.choose(whole.thinned().x)
     if knots is not None:
         line = torch.arange(knots.shape[-1], device="cpu").double().repeat(2, len(free), 1)
         line[:, free] = knots  # A constant column stays at 0.
         knots, standard, held = line, interpolate(standard, *line)[0], interpolate(held, *line)[0]
     if not wants_start(chain):
         return units.reshape(knots)
-    matrix = _embedded(mixtures.whitening(standard[:, free]), free)
+    matrix = _embedded(mixtures.whitening(sample.having(standard[:, free])), free)
     # Except that none of them may be blown up, as one in an otherwise constant column would be.
     if (wild := ((held - standard.mean(0)) @ matrix).norm(dim=1) > WILD).any():
-        matrix = _embedded(mixtures.whitening(torch.cat([standard, held[wild]])[:, free]), free)
-    units.reshape(knots, standard.mean(0), matrix)
+        both = Sample.of(torch.cat([standard, held[wild]])[:, free])
+        matrix = _embedded(mixtures.whitening(both), free)
+    units.reshape(knots, sample.mean(standard), matrix)
 
 
-def fit_base(chain: Chain, x: Tensor) -> None:
+def fit_base(chain: Chain, sample: Sample) -> None:
     """Fit the mixture whose denoiser an untrained network is to correct."""
     assert isinstance(chain, DiffusionChain)
     units, free = chain.space.units, _free(chain)
     # A mixture that ignores the context would only be something for the network to undo.
-    if len(x) < LEAST_ROWS or chain.contexts.width:
+    if len(sample.x) < LEAST_ROWS or chain.contexts.width:
         return
     # Before whitening, which has seen these rows and so would mislead the cross-validation.
-    codes = chain.space.codes
-    labels = None if codes is None else _shuffled(x).cpu()[:, codes.labelled.cpu() & free]
-    found = mixtures.stacked(_prepared(chain, x)[:, free], labels)
+    codes, sample = chain.space.codes, sample.shuffled(MOST_ROWS)
+    labels = None if codes is None else sample.x.cpu()[:, codes.labelled.cpu() & free]
+    found = mixtures.stacked(sample.having(_prepared(chain, sample.x)[:, free]), labels)
     means = found.means.new_zeros(len(found.means), len(free))
     means[:, free] = found.means
     parts = Parts(found.weights, means, _embedded(found.covariances, free))
@@ -78,16 +85,25 @@ def fit_base(chain: Chain, x: Tensor) -> None:
     chain.base.set(mixture._replace(variances=mixture.variances.clamp(min=finest)))
 
 
+def wants_gaussian(chain: Chain) -> bool:
+    narrow = is_table(chain.space) and chain.contexts.width <= MOST_COLUMNS
+    return narrow and chain.holds_gaussians and all(p.requires_grad for p in chain.parameters())
+
+
+def fit_gaussian(chain: Chain, sample: Sample, context: Tensor | None) -> LinearGaussian | None:
+    """Fit the Gaussian of the free cells, in warped coordinates, if there are rows enough."""
+    if len(sample.x) < LEAST_ROWS:
+        return None
+    rows, given = _prepared(chain, sample.x), chain.contexts.encode(context, chain.like)
+    rows = rows.masked_fill(sample.x.isnan().cpu(), torch.nan)[:, _free(chain)]
+    return regression.fit(sample.having(rows), rows[:, :0] if given is None else given.to(rows))
+
+
 def _prepared(chain: Chain, x: Tensor, label_share: float = LABEL_SHARE) -> Tensor:
-    """Return up to MOST_ROWS of the rows, warped, in a fixed random order on the CPU."""
-    rows, generator = _shuffled(x).to(chain.like.device), torch.Generator().manual_seed(1)
+    """Return the rows, warped and on the CPU, at fixed random points of their intervals."""
+    rows, generator = x.detach().to(chain.like.device), torch.Generator().manual_seed(1)
     u = torch.rand(rows.shape, dtype=torch.float64, generator=generator, device="cpu")
     return chain.space.units.warped(chain.space.coded(rows, u.to(rows.device), label_share)).cpu()
-
-
-def _shuffled(x: Tensor) -> Tensor:
-    order = torch.randperm(len(x), generator=torch.Generator().manual_seed(0), device="cpu")
-    return x.detach()[order[:MOST_ROWS].to(x.device)]
 
 
 def _free(chain: Chain) -> Tensor:

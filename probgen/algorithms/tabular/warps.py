@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from probgen.algorithms.tabular import mixtures
+from probgen.algorithms.tabular.sample import Sample
 from probgen.maths.warp import interpolate
 
 BLURS = (0.03, 0.1, 0.4, math.inf)
@@ -76,7 +77,8 @@ class _Judge:
         y, slopes = interpolate(self.x, *padded(warps))
         variances, axes = torch.linalg.eigh(torch.atleast_2d(y.T.cov()))
         scales = variances.clamp(min=mixtures.LEAST_VARIANCE).rsqrt()
-        _, log_parts = mixtures.improve((y - y.mean(0)) @ axes * scales, shares, passes)
+        white = Sample.of((y - y.mean(0)) @ axes * scales)
+        _, log_parts = mixtures.improve(white, shares, passes)
         value = (log_parts.logsumexp(1) + slopes.log().sum(1)).mean() + scales.log().sum()
         knots = sum(k.shape[1] - 2 for k in warps)
         return float(value) - self.knot_cost * knots, log_parts.softmax(1)

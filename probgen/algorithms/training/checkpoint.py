@@ -147,4 +147,5 @@ def _data_digest(source: Source) -> str:
     if not isinstance(source, ArraySource):
         return "a DataLoader"  # It may give other rows on every pass.
     context = {} if source.context is None else {"context": source.context}
-    return files.digest("", {"x": source.x, **context})
+    design = {name: torch.from_numpy(getattr(source, name)) for name in ("weights", "groups")}
+    return files.digest("", {"x": source.x, **context, **design})

@@ -16,6 +16,7 @@ from probgen.algorithms.tabular import start
 from probgen.algorithms.team import Team, join
 from probgen.algorithms.training.checkpoint import Checkpoint
 from probgen.algorithms.training.history import History
+from probgen.algorithms.training.holdout import MOST_HELD_OUT
 from probgen.algorithms.training.objectives import (
     check_objective,
 )
@@ -31,7 +32,6 @@ from probgen.algorithms.training.preparing import (
 )
 from probgen.algorithms.training.run import Run
 from probgen.algorithms.training.sources import (
-    MOST_HELD_OUT,
     Transform,
     open_source,
     to_internal,
@@ -51,6 +51,8 @@ def fit(
     data: Any,
     context: Any = None,
     *,
+    weights: Any = None,
+    groups: Any = None,
     validation: Any = None,
     steps: int | None = None,
     max_seconds: float | None = None,
@@ -74,6 +76,8 @@ def fit(
         data: A tensor, array or DataFrame, rows first and with NaN in any gaps, or a DataLoader
             of x or (x, context).
         context: A label or covariates, one per row or one for all.
+        weights: A sampling weight for each row. The model learns the population behind them.
+        groups: A label for each row, such as its patient. A group is held out whole, or not at all.
         validation: Rows to validate on (with contexts, a pair), or the share of the data to hold
             out. By default a tenth, up to 4096 rows. With 0, the training rows serve.
         steps: Run exactly this many steps, rather than until the validation loss stops falling.
@@ -120,7 +124,7 @@ def fit(
         model.space.infer_table(data, model.options.get("scale"))
     if progress and model.space.table is not None:
         tqdm.write(str(model.space.table), sys.stderr)
-    source = open_source(model, data, context, transform, "data")
+    source = open_source(model, data, context, transform, "data", weights=weights, groups=groups)
     train, held = hold_out(source, validation, steps is not None or max_seconds is not None)
     saver = None
     if checkpoint is not None:
@@ -138,18 +142,23 @@ def fit(
         fill_gaps(train, held)
         # Before the units are set, so that bad validation rows leave the model as it was.
         held_out = held.gather(MOST_HELD_OUT if held is train else math.inf)
+        gaussian, designed = None, weights is not None or groups is not None
         if saver is not None and saver.saved is not None:
             saver.restore_model(model, steps)
         elif learn_units and model.untrained:
-            learn_from_data(model, source, train, held_out[0])
-        held_out = agree(team, model, held_out)
+            gaussian = learn_from_data(model, source, train, held_out[0], designed=designed)
+        held_out, gaussian = agree(team, model, held_out), team.gather(gaussian)[0]
         with moved(model, target, stay=device is not None), model.mode(training=True):
             goal = choose_objective(model, objective, samples, loss, bfloat16)
             offsets = loss_offsets(goal, train, held_out)
-            run = Run(goal, to_internal(model, held_out), offsets, batch_size, lr, seed, team)
+            held_out = to_internal(model, held_out)
+            rows = train.rows, math.inf if held is train else held.rows
+            run = Run(goal, held_out, offsets, batch_size, rows, lr, seed, team)
             with run.optimizer.attached(), goal.threads(batch_size // team.size):
                 if saver is not None:
                     saver.restore(run)
+                if gaussian is not None:
+                    run.offer(gaussian)
                 batches = train.batches(
                     batch_size, seed, run.history.steps, team, internal=goal.internal
                 )
@@ -203,7 +212,7 @@ def _late(run: Run, now: float, deadline: float) -> bool:
 
 
 def _report(history: History) -> None:
-    if history.best_step == 0:
+    if history.best_loss == math.inf:
         raise FloatingPointError(
             "The validation loss was never finite. Check that the validation rows are in the "
             "data's units and that your networks cannot overflow, or try a smaller lr=."

@@ -59,15 +59,21 @@ class Optimizer:
                 p.data, p.grad = home.copy_(p.data), None
 
     @contextmanager
-    def averaged(self) -> Iterator[None]:
-        """Put the averaged weights in the model for one block."""
+    def restored(self) -> Iterator[Tensor]:
+        """Yield a copy of the weights, which the model has again after the block."""
         live = self.weights.clone()
-        pending = self.updates % AVERAGE_EVERY
-        torch.lerp(self.average, live, self._share(pending), out=self.weights)
         try:
-            yield
+            yield live
         finally:
             self.weights.copy_(live)
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Put the averaged weights in the model for one block."""
+        with self.restored() as live:
+            pending = self.updates % AVERAGE_EVERY
+            torch.lerp(self.average, live, self._share(pending), out=self.weights)
+            yield
 
     def receive(self, loss: Tensor, gradients: Sequence[Tensor]) -> None:
         """Take this process's loss and gradient."""

@@ -11,13 +11,13 @@ from probgen.algorithms.tabular import start
 from probgen.algorithms.team import Team
 from probgen.algorithms.training.checkpoint import model_digest
 from probgen.algorithms.training.denoising import StepObjective
+from probgen.algorithms.training.holdout import MOST_HELD_OUT
 from probgen.algorithms.training.objectives import (
     Objective,
     PyroObjective,
     WeightedObjective,
 )
 from probgen.algorithms.training.sources import (
-    MOST_HELD_OUT,
     ArraySource,
     Rows,
     Source,
@@ -26,6 +26,7 @@ from probgen.algorithms.training.sources import (
 from probgen.chains.chain import Chain
 from probgen.chains.diffusion import DiffusionChain
 from probgen.checks import whole
+from probgen.maths.gaussian import LinearGaussian
 from probgen.space.arrays import as_tensor, column_names
 
 
@@ -64,8 +65,9 @@ def hold_out(source: Source, validation: Any, limited: bool) -> tuple[Source, So
     train, held = source.split(share)
     if held is None and share != 0 and not limited:
         raise ValueError(
-            "fit cannot hold out rows to tell when to stop: there are fewer than 10, or the "
-            "DataLoader has a sampler of its own. Pass validation=, or set steps=."
+            "fit cannot hold out rows to tell when to stop: there are fewer than 10, they are all "
+            "of one group, or the DataLoader has a sampler of its own. Pass validation=, or set "
+            "steps=."
         )
     return train, held or train
 
@@ -74,7 +76,7 @@ def fill_gaps(train: Source, held: Source) -> None:
     """Complete a diffusion's rows, from a mixture that has seen only those to be trained on."""
     holed = [s for s in dict.fromkeys([train, held]) if isinstance(s, ArraySource) and s.gaps]
     if holed and not train.chain.takes_regions:
-        filler = Filler(train.chain, *train.gather(start.MOST_ROWS))
+        filler = Filler(train.chain, *train.sample(start.MOST_ROWS))
         for source in holed:
             source.fill(filler)
 
@@ -86,24 +88,36 @@ def set_up(model: Chain, data: Any, context: Any) -> None:
     if start.wants_warps(model):
         train, held = source.split(None)
         fill_gaps(train, held or train)
-        rows = train.gather(start.MOST_ROWS)[0]
-        start.shape_units(model, rows, held.gather()[0] if held else rows[:0])
+        rows = train.sample(start.MOST_ROWS)[0]
+        start.shape_units(model, rows, held.gather()[0] if held else rows.x[:0])
     model.contexts.learn((c for _, c in source.once()), source.context_columns)
 
 
-def learn_from_data(model: Chain, source: Source, train: Source, held_out: torch.Tensor) -> None:
-    """Set whatever units are not yet set, and give a table's DDPM its mixture."""
+def learn_from_data(
+    model: Chain, source: Source, train: Source, held_out: torch.Tensor, *, designed: bool
+) -> LinearGaussian | None:
+    """Set whatever units are not yet set, and give a table's DDPM its mixture.
+
+    Args:
+        designed: Whether there are weights or groups, which `from_data` knew nothing of.
+
+    Returns:
+        The rows' Gaussian, if the model's weights can hold one.
+    """
     unset = not model.space.units.is_set
     if unset:
         model.space.learn((x for x, _ in source.once()), source.columns)
     if start.wants_warps(model):
-        rows = train.gather(start.MOST_ROWS)[0]
-        if unset:
+        rows = train.sample(start.MOST_ROWS)[0]
+        if unset or designed:
             start.shape_units(model, rows, held_out)
         if start.wants_start(model):
             start.fit_base(model, rows)
     if model.contexts.units is not None and not model.contexts.units.is_set:
         model.contexts.learn((c for _, c in source.once()), source.context_columns)
+    if not start.wants_gaussian(model):
+        return None
+    return start.fit_gaussian(model, *train.sample(start.MOST_REGRESSED))
 
 
 def agree(team: Team, model: Chain, held_out: Rows) -> Rows:

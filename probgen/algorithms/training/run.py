@@ -16,12 +16,16 @@ from probgen.algorithms.training.objectives import Objective, repeated
 from probgen.algorithms.training.optimizer import Optimizer
 from probgen.algorithms.training.sources import Rows
 from probgen.algorithms.training.step import Step
+from probgen.maths.gaussian import LinearGaussian
 from probgen.seeding import seeded
 
 # This many bad steps in a row are no accident.
 MOST_SKIPPED = 50
 # Losses are fetched from the device once in this many steps.
 TALLY_EVERY = 16
+# Among many checks on few rows, one wins by luck. So training e times as long has to gain this
+# many nats, times the root of the number of cells, over all the held-out rows together.
+PENALTY = 1.0
 
 
 class Run:
@@ -39,10 +43,12 @@ class Run:
         held_out: Rows,
         offsets: tuple[float, float],
         batch_size: int,
+        rows: tuple[float, float],
         rate: float,
         seed: int,
         team: Team,
     ) -> None:
+        """`rows` counts those that are trained on, and those that are held out."""
         self.chain, self.objective = objective.chain, objective
         self.batch_size, self.rate, self.seed = batch_size, rate, seed
         self.optimizer = Optimizer(objective.parameters, team)
@@ -56,13 +62,17 @@ class Run:
         self.held_out = x[own], take(context, own)
         # A check costs about a third of a step per batch of rows, so this keeps checks to 2 to 4%.
         self.interval = max(128, 16 * len(held_out[0]) // batch_size)
+        self.epoch = rows[0] / batch_size
+        self.penalty = PENALTY * math.sqrt(self.chain.space.units.dim) / rows[1]
         objective.adapt(batch_size // team.size)
         self.plan()
 
     def plan(self) -> None:
         """Work out from the history when to check next, and how to train until then."""
         last = self.history.checked_at[-1] if self.history.checked_at else 0
-        self.next_check = self.objective.next_check(last, last + max(self.interval, last // 25))
+        # A few rows are learned by heart within a few steps, so their first checks come sooner.
+        gap = min(max(self.interval, last // 25), max(2, self.epoch, last // 4))
+        self.next_check = self.objective.next_check(last, last + int(gap))
         self.plateaus = plateaus(self.history, self.chain.space.units.dim)
 
     @property
@@ -106,19 +116,25 @@ class Run:
         chain, team, (total, count) = self.chain, self.team, self.recent
         # Batch statistics, and whatever else each process has learned from its own rows.
         team.follow([*chain.buffers(), *self.objective.tensors().values()])
-        # The same noise at every check, so that differences come from the weights.
-        with (
-            self.optimizer.averaged(),
-            chain.mode(training=False),
-            seeded(team.seed(self.seed), chain.like.device),
-        ):
-            loss = team.add(self.objective.evaluate(self.held_out)).item() / self.checked
-            loss += self.offsets[1]
-            if self.history.record(total / count if count else math.nan, loss):
-                self.best = {name: v.clone() for name, v in chain.state_dict().items()}
+        with self.optimizer.averaged():
+            self._validate(total / count if count else math.nan)
         self.recent = [0.0, 0]
         self.objective.adapt(self.batch_size // team.size)
         self.plan()
+
+    def offer(self, gaussian: LinearGaussian) -> None:
+        """Enter a Gaussian as step 0, to stand until the network beats it. Training is unmoved."""
+        with self.optimizer.restored():
+            self.chain.become_gaussian(gaussian)
+            self._validate(math.nan)
+
+    def _validate(self, train_loss: float) -> None:
+        chain, team = self.chain, self.team
+        # The same noise at every check, so that differences come from the weights.
+        with chain.mode(training=False), seeded(team.seed(self.seed), chain.like.device):
+            loss = team.add(self.objective.evaluate(self.held_out)).item() / self.checked
+        if self.history.record(train_loss, loss + self.offsets[1], self.penalty):
+            self.best = {name: v.clone() for name, v in chain.state_dict().items()}
 
     def finish(self, *, together: bool) -> None:
         """Leave the best weights in the model, counting the steps since the last check.

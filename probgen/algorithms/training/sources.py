@@ -21,7 +21,9 @@ from torch.utils.data import (
 from probgen.algorithms.chunks import take
 from probgen.algorithms.devices import sent
 from probgen.algorithms.gaps.filling import Filler
+from probgen.algorithms.tabular.sample import Sample
 from probgen.algorithms.team import Team
+from probgen.algorithms.training import holdout
 from probgen.chains.chain import Chain
 from probgen.space.arrays import (
     PIECE_CELLS,
@@ -35,8 +37,7 @@ from probgen.space.arrays import (
 Rows = tuple[Any, Tensor | None]  # Data, as a tensor or a VAE's `Region`, and contexts.
 Transform = Callable[[Tensor], Any]
 
-HELD_OUT_SHARE = 0.1
-MOST_HELD_OUT = 4096
+MIN_RESAMPLED = 2048  # Rows that stand for a weighted source.
 # Up to this many float32 numbers are mapped once and kept. Larger data are read batch by batch.
 MOST_MAPPED = 1 << 26
 # Rows with gaps are completed several times over, up to about this many in all.
@@ -72,8 +73,13 @@ class Source(ABC):
     def batches(self, size: int, seed: int, start: int, team: Team, *, internal: bool) -> Batches:
         """Return this process's training batches without end, from batch number `start`."""
 
+    @property
+    @abstractmethod
+    def rows(self) -> float:
+        """How many there are, without copies. Infinite if that is not known."""
+
     def gather(self, most: float = math.inf) -> Rows:
-        """Return the rows in one piece, stopping once there are `most`."""
+        """Return about `most` rows at most, in one piece, to be counted equally."""
         xs, cs, n = [], [], 0
         for x, c in self.once():
             xs.append(x)
@@ -81,6 +87,11 @@ class Source(ABC):
             if (n := n + len(x)) >= most:
                 break
         return torch.cat(xs), None if cs[0] is None else torch.cat(cs)  # type: ignore[arg-type]
+
+    def sample(self, most: int) -> tuple[Sample, Tensor | None]:
+        """Like `gather`, but each row comes once, with its weight and its group."""
+        x, context = self.gather(most)
+        return Sample.of(x), context
 
     def _prepared(self, x: Tensor) -> Tensor:
         if self.transform is not None:
@@ -106,7 +117,10 @@ class Source(ABC):
 class ArraySource(Source):
     """Rows in memory, or in a memory map. `index` says which are this source's, so none is copied.
 
+    A row that has copies is there once, with the weight of them all.
+
     Attributes:
+        weights, groups: One for each row of x.
         fills: For a diffusion, completions of the rows with gaps, (rows with gaps, copies, D).
         slots: Each row's place in `fills`, or -1.
     """
@@ -120,6 +134,8 @@ class ArraySource(Source):
         what: str,
         *,
         checked: bool = True,
+        weights: Any = None,
+        groups: Any = None,
     ) -> None:
         super().__init__(chain, transform, what)
         self.columns, self.context_columns = column_names(data), column_names(context)
@@ -129,8 +145,21 @@ class ArraySource(Source):
             chain.space.check(self.x, what, training=True)
         context = chain.contexts.read_rows(context, len(self.x))
         self.context = None if context is None else context.detach().to(self.x.device)
-        self.index: Tensor | None = None
+        n, codes = len(self.x), chain.space.codes
+        weights = holdout.read_weights(weights, data, n)
+        original = holdout.originals(self.x, self.context, codes.labelled if codes else None)
+        self.weights = np.bincount(original, weights, n)
+        self.groups = (
+            original
+            if groups is None
+            else holdout.merged(holdout.read_groups(groups, data, n), original)
+        )
+        self.index = np.flatnonzero(self.weights)
         self.fills: Tensor | None = None
+
+    @property
+    def rows(self) -> float:
+        return len(self.index)
 
     def once(self) -> Iterator[Rows]:
         size = 1024 if self.transform else max(1, PIECE_CELLS // self.x[0].numel())
@@ -146,30 +175,36 @@ class ArraySource(Source):
             self.fills = filler(self.x[holed], take(self.context, holed), copies)
 
     def gather(self, most: float = math.inf) -> Rows:
-        own = self._own()
-        if len(own) <= most:
-            return super().gather()
-        # From all over the data, which may be sorted.
-        return self._subset(own.cpu().numpy()[split_indices(len(own), most / len(own))[1]]).gather()
+        index, weights = self.index, self._unequal_weights()
+        if weights is None:
+            return Source.gather(self._at_most(most))
+        size = int(min(most, max(len(index), MIN_RESAMPLED)))
+        return Source.gather(self._subset(index[resampled(weights, size, 0.5)]))
+
+    def sample(self, most: int) -> tuple[Sample, Tensor | None]:
+        some = self._at_most(most)
+        x, context = Source.gather(some)
+        weights, groups = (torch.from_numpy(v[some.index]) for v in (self.weights, self.groups))
+        return Sample(x, weights / weights.max(), groups), context
 
     def split(self, share: float | None) -> tuple[Source, Source | None]:
-        train, held = split_indices(len(self.x), share)
+        train, held = holdout.split(self.groups[self.index], share)
         if len(held) == 0:
             return self, None
-        return self._subset(train), self._subset(held)
+        return self._subset(self.index[train]), self._subset(self.index[held])
 
     def batches(self, size: int, seed: int, start: int, team: Team, *, internal: bool) -> Batches:
         chain, cells = self.chain, self.x.numel()
-        regions = self.gaps or chain.space.intervals
+        regions, weights = self.gaps or chain.space.intervals, self._unequal_weights()
         # A diffusion gets new points of its intervals and gaps in every batch.
         fixed = self.transform is None and (chain.takes_regions or not regions)
         if not (fixed and internal and cells * (6 if regions else 1) <= MOST_MAPPED):
-            indices = shuffled(self._own(), size, seed, start, team)
+            indices = shuffled(self._own(), weights, size, seed, start, team)
             batches = (self._rows(index, at_random=True) for index in indices)
             return self._streamed(batches, internal, None if self.transform else self.gaps)
         # Map and move everything once, so that a batch is a single lookup.
         context = chain.contexts.encode(self.context, chain.like)
-        draws = zip(shuffled(self._own().to(chain.like.device), size, seed, start, team))
+        draws = zip(shuffled(self._own().to(chain.like.device), weights, size, seed, start, team))
         if regions:
             boxes = chain.internal(floats(self.x))
             return Batches(draws, lambda index: (boxes[index], take(context, index)))
@@ -177,7 +212,17 @@ class ArraySource(Source):
         return Batches(draws, lambda index: (x.index_select(0, index), take(context, index)))
 
     def _own(self) -> Tensor:
-        return torch.arange(len(self.x), device=self.x.device) if self.index is None else self.index
+        return torch.from_numpy(self.index).to(self.x.device)
+
+    def _unequal_weights(self) -> np.ndarray | None:
+        weights = self.weights[self.index]
+        return weights if np.ptp(weights) > 0 else None
+
+    def _at_most(self, most: float) -> "ArraySource":
+        """Take rows from all over the data, which may be sorted."""
+        if (n := len(self.index)) <= most:
+            return self
+        return self._subset(self.index[holdout.split(np.arange(n), most / n)[1]])
 
     def _rows(self, index: Tensor, *, at_random: bool = False) -> Rows:
         x = floats(self.x.index_select(0, index))
@@ -189,7 +234,7 @@ class ArraySource(Source):
 
     def _subset(self, index: np.ndarray) -> "ArraySource":
         subset = copy.copy(self)
-        subset.index = torch.from_numpy(index).to(self.x.device)
+        subset.index = index
         return subset
 
 
@@ -201,6 +246,10 @@ class LoaderSource(Source):
     ) -> None:
         super().__init__(chain, transform, what)
         self.loader = loader
+
+    @property
+    def rows(self) -> float:
+        return len(self.loader.dataset) if self._plain else math.inf  # type: ignore[arg-type]
 
     def once(self) -> Iterator[Rows]:
         empty = True
@@ -220,7 +269,7 @@ class LoaderSource(Source):
         loader = self.loader
         if not self._plain or loader.batch_size is None:
             return self, None
-        train, held = split_indices(len(loader.dataset), share)  # type: ignore[arg-type]
+        train, held = holdout.split(np.arange(len(loader.dataset)), share)  # type: ignore[arg-type]
         if len(held) == 0:
             return self, None
         drop_last = loader.drop_last and len(train) >= loader.batch_size
@@ -254,11 +303,16 @@ class LoaderSource(Source):
 
 
 def open_source(
-    chain: Chain, data: Any, context: Any, transform: Transform | None, what: str
+    chain: Chain, data: Any, context: Any, transform: Transform | None, what: str, **design: Any
 ) -> Source:
-    """Return the source for whatever the user passed."""
+    """Return the source for whatever the user passed, with any `weights` and `groups`."""
     if not isinstance(data, DataLoader):
-        return ArraySource(chain, data, context, transform, what)
+        return ArraySource(chain, data, context, transform, what, **design)
+    if any(value is not None for value in design.values()):
+        raise ValueError(
+            "weights= and groups= are for rows in memory. Give a DataLoader a "
+            "WeightedRandomSampler, or pass rows of other groups as validation=."
+        )
     if context is not None:
         raise ValueError("With a DataLoader, leave context= out and have it yield (x, context).")
     return LoaderSource(chain, data, transform, what)
@@ -269,21 +323,15 @@ def to_internal(chain: Chain, rows: Rows, gaps: bool | None = None) -> Rows:
     return chain.internal(rows[0], gaps=gaps), chain.contexts.encode(rows[1], chain.like)
 
 
-def split_indices(n: int, share: float | None) -> tuple[np.ndarray, np.ndarray]:
-    """Return the rows to train on and to hold out.
-
-    They do not depend on the run's seed, so a second `fit` on the same data never validates on
-    rows that the first trained on.
-    """
-    if share is None:
-        held = min(int(n * HELD_OUT_SHARE), MOST_HELD_OUT)
-    else:
-        held = min(math.ceil(n * share), n - 1)
-    order = np.random.default_rng(0).permutation(n)
-    return np.sort(order[held:]), np.sort(order[:held])
+def resampled(weights: np.ndarray, n: int, offset: float | np.ndarray) -> np.ndarray:
+    """Return n places for each offset in [0, 1), as nearly in proportion to weights as can be."""
+    edges = weights.cumsum()
+    return edges[:-1].searchsorted((np.arange(n) + offset) * (edges[-1] / n), "right")
 
 
-def shuffled(index: Tensor, size: int, seed: int, start: int, team: Team) -> Iterator[Tensor]:
+def shuffled(
+    index: Tensor, weights: np.ndarray | None, size: int, seed: int, start: int, team: Team
+) -> Iterator[Tensor]:
     """Yield full batches from one shuffled pass after another, as a function of seed and step."""
     n = len(index)
     passes = math.ceil(64 * size / n)  # Shuffled together, to spread the cost of shuffling.
@@ -291,7 +339,11 @@ def shuffled(index: Tensor, size: int, seed: int, start: int, team: Team) -> Ite
     first, skip = divmod(start, per_block)
     for block in itertools.count(first):
         rng = np.random.default_rng([seed, block])
-        order = rng.permuted(np.tile(np.arange(n), (passes, 1)), axis=1).ravel()[: per_block * size]
+        if weights is None:
+            rows = np.tile(np.arange(n), (passes, 1))
+        else:
+            rows = resampled(weights, n, rng.random((passes, 1)))
+        order = rng.permuted(rows, axis=1).ravel()[: per_block * size]
         batches = index[sent(torch.from_numpy(order), index.device)].view(-1, size)
         yield from batches[skip:, team.share(size)]
         skip = 0

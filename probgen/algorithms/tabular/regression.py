@@ -1,0 +1,48 @@
+"""The plain Gaussian of a table, linear in its context: what a fit has to beat."""
+
+import torch
+from torch import Tensor
+
+from probgen.algorithms.tabular import em, mixtures
+from probgen.algorithms.tabular.sample import Sample
+from probgen.maths import restricted
+from probgen.maths.gaussian import LinearGaussian
+from probgen.maths.region import Region
+
+# In rows' worth, for standardised covariates. The last all but ignores them.
+RIDGES = (1e-4, 1e-2, 0.1, 1, 10, 100, 1e6)
+
+
+def fit(sample: Sample, context: Tensor) -> LinearGaussian:
+    """Fit standardised rows (N, D), which may have gaps, given contexts (N, C), where C may be 0.
+
+    The ridge is cross-validated, and the covariance is that of residuals of held-out rows.
+    """
+    dim = sample.x.shape[1]
+    both = sample.having(torch.cat([sample.x, context], 1))
+    if both.x.isnan().any():
+        completed = restricted.draw(em.gaussian(both), Region.between(*[both.x] * 3), 1)[0]
+        both = both.having(completed[:, 0])
+
+    def solve(rows: Sample, ridge: float) -> tuple[Tensor, Tensor]:
+        centre = rows.mean(rows.x)
+        centred = rows.x - centre
+        products = centred[:, dim:].T * rows.counts @ centred
+        eye = torch.eye(context.shape[1], device="cpu")
+        slopes = torch.linalg.solve(products[:, dim:] + ridge * eye, products[:, :dim])
+        return centre[:dim] - centre[dim:] @ slopes, slopes
+
+    def residuals(ridge: float) -> Tensor:
+        found = both.x[:, :dim].clone()
+        for held in both.folds(10):
+            intercept, slopes = solve(both.take(~held), ridge)
+            found[held] -= intercept + context[held] @ slopes
+        return found
+
+    ridge, errors = RIDGES[0], both.x
+    if context.shape[1]:
+        tried = {ridge: residuals(ridge) for ridge in RIDGES}
+        ridge = min(tried, key=lambda ridge: float(both.mean(tried[ridge] ** 2).log().sum()))
+        errors = tried[ridge]
+    root = mixtures.whitening(both.having(errors)).inverse()
+    return LinearGaussian(*solve(both, ridge), root @ root)
