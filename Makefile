@@ -50,5 +50,5 @@ benchmark: setup
 # With the Python in use and no set-up, so that it needs no network.
 cuda:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'there is no GPU'"
-	$(PYTHON) -m pytest tests/test_devices.py -k cuda
+	$(PYTHON) -m pytest tests/test_cuda.py tests/test_devices.py -k cuda
 	$(PYTHON) -m benchmarks.speed vae diffusion --device cuda

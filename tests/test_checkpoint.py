@@ -129,4 +129,6 @@ def test_ctrl_c_keeps_the_best_model_so_far_and_the_earlier_file(tmp_path, monke
     mixed_frame()[["carat"]].to_csv("in.csv", index=False)
     for name in ("model", "model.interrupted"):
         assert CliRunner().invoke(main, "fit in.csv --out model --model vae").exit_code == 1
-        assert probgen.load(name).history.best_step in (128, 140)
+        history = probgen.load(name).history
+        assert history.checked_at[-1] == 140
+        assert history.best_loss <= history.gaussian_loss

@@ -13,6 +13,7 @@ from pyro.infer.autoguide import AutoNormal
 from torch.utils.data import DataLoader, TensorDataset
 
 import probgen
+from probgen.maths import precision
 from tests.helpers import (
     FAMILIES,
     assert_mean,
@@ -193,6 +194,34 @@ def test_cuda_runs_a_posterior():
 @needs_cuda
 def test_cuda_takes_a_model_whose_constants_are_plain_numbers():
     use_plain_numbers("cuda")
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "pass",
+        "torch.set_float32_matmul_precision('high')",
+        "torch.backends.cuda.matmul.fp32_precision = 'tf32'",
+        "torch.backends.cudnn.rnn.fp32_precision = 'ieee'",
+    ],
+)
+def test_tf32_is_off_for_a_block_however_it_was_turned_on(setting):
+    script = f"""
+import runpy, torch
+without_tf32 = runpy.run_path({precision.__file__!r})["without_tf32"]
+backends = torch.backends
+{setting}
+def flags():
+    return [v.fp32_precision for v in (backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul)]
+before = flags()
+with without_tf32():
+    assert "tf32" not in flags()
+    if "fp32_precision" not in {setting!r}:
+        assert not backends.cudnn.allow_tf32 and not backends.cuda.matmul.allow_tf32
+assert flags() == before
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
 
 
 def test_a_device_without_float64_is_refused_for_that(tmp_path, monkeypatch):

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import probgen
-from probgen.algorithms import files
+from probgen.algorithms import files, migrations
 from probgen.families.loading import describe
 from tests import released
 from tests.helpers import FAMILIES, fit, small, weights
@@ -197,3 +197,24 @@ def test_stored_default_models_keep_their_draws_scores_imputations_and_priors(pa
         now, _ = found[call]
         # Only the stored error counts, so that a noisier estimate cannot excuse itself.
         assert (abs(now - values) <= 5 * 2**0.5 * np.array(errors) + 1e-4 * abs(now)).all(), call
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_untrained_model_trains_the_same_after_saving_and_loading(family, tmp_path):
+    x = torch.randn(200, 2).cumsum(1).exp()
+    model = getattr(probgen, family).from_data(x)
+    model.save(tmp_path / "model")
+    twins = [model, probgen.load(tmp_path / "model")]
+    for twin in twins:
+        fit(twin, x, steps=5, seed=0)
+    assert torch.equal(*(twin.sample(5, seed=0) for twin in twins))
+
+
+@pytest.mark.parametrize("path", sorted(STORED.glob("v[12]-ddpm*")), ids=lambda p: p.stem)
+def test_a_migration_changes_nothing_that_it_is_given_and_loses_nothing(path):
+    contents, tensors = files.read(path, "model")
+    before = files.digest(json.dumps(contents), tensors)
+    new_contents, new_tensors = migrations.migrated(contents, tensors)
+    assert files.digest(json.dumps(contents), tensors) == before
+    assert new_contents | contents == new_contents
+    assert all(new_tensors[name] is tensors[name] for name in tensors)

@@ -27,7 +27,8 @@ def test_with_no_options_it_stops_by_itself_near_the_true_density(family):
     model, fresh = getattr(probgen, family)((2,), width=32), correlated(1000, seed=1)
     history = fit(model, correlated(3000))
     assert history.stopped == "converged"
-    assert history.best_loss == min(history.validation_loss)
+    # A later check has to win by a margin, which 300 held-out rows make small.
+    assert history.best_loss < min(history.validation_loss) + 0.04
     gaps = model.elbo(fresh).value.numpy() - stats.multivariate_normal([10, -3], COVARIANCE).logpdf(
         fresh
     )
@@ -246,3 +247,13 @@ def test_a_memory_map_too_large_to_hold_trains_to_the_same_model(family, tmp_pat
         found.append(weights(model))
     assert torch.allclose(*found)
     assert sources.open_source(model, x, None, None, "x").x.data_ptr() == x.ctypes.data
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_users_autocast_changes_nothing(family):
+    x, found = torch.randn(200, 3).cumsum(1), []
+    for enabled in (False, True):
+        model = getattr(probgen, family)((3,), seed=0)
+        with torch.autocast("cpu", torch.bfloat16, enabled=enabled):
+            found.append(fit(model, x, steps=20, seed=0).validation_loss)
+    assert found[0] == found[1]

@@ -250,3 +250,12 @@ def test_compare_refuses_numbers_in_different_units():
         probgen.compare({"a": density, "b": HierarchicalVAE.from_data(x * torch.tensor([1, 0]))}, x)
     with pytest.raises(ValueError, match="by name"):
         probgen.compare([density], x)
+
+
+def test_bits_per_dim_counts_only_the_cells_that_were_seen():
+    """Three independent standard normal cells, each at 0."""
+    networks = {"encoder": lambda x: (0 * x, 0 * x), "decoder": lambda z: 0 * z}
+    x = torch.tensor([[0, 0, 0], [0, torch.nan, torch.nan], [torch.nan] * 3])
+    found = probgen.VAE((3,), 3, scale=1.0, **networks).log_likelihood(x).bits_per_dim
+    bits = math.log2(2 * math.pi) / 2
+    assert found.tolist() == pytest.approx([bits, bits, 0], abs=1e-4)

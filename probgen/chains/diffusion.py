@@ -23,11 +23,13 @@ from probgen.chains.chain import Batch, Chain, weighted
 from probgen.chains.latents import WithoutKL, normal
 from probgen.chains.observation import Observation, log_likelihood
 from probgen.maths import gaussian
+from probgen.maths.mixture import Mixture, Parts
 from probgen.maths.prediction import Blend, Reverse
 from probgen.maths.schedule import WARN_ALPHA_BAR, Schedule
 from probgen.maths.step_table import AtStep, StepTable
 from probgen.maths.tensors import sum_cells
 from probgen.networks.calling import Network, call
+from probgen.networks.mlp import MLPDenoiser, zeroed
 from probgen.space.context import ContextSpace
 from probgen.space.rows import RowSpace
 
@@ -80,6 +82,35 @@ class DiffusionChain(Chain):
         real_vectors = not self.space.likelihood.levels and len(self.shape) != 3
         reaches_noise = self._log_abar_T <= math.log(WARN_ALPHA_BAR)
         return real_vectors and self.depth >= FLOW_STEPS and reaches_noise
+
+    @property
+    def holds_gaussians(self) -> bool:
+        """An unconditional table's base is a Gaussian already, wherever that is best."""
+        conditional = self.tabular and self.contexts.width > 0
+        # With no context the output is zero, which only as a velocity suits whitened rows.
+        guides = self.prediction == "velocity" or not self.guidable
+        return conditional and guides and isinstance(self.network, MLPDenoiser)
+
+    def become_gaussian(self, law: gaussian.LinearGaussian) -> None:
+        """The base holds it, and the network adds nothing."""
+        assert isinstance(self.network, MLPDenoiser)
+        zeroed(self.network.mlp.last)
+        self.set_base(
+            Parts(law.intercept.new_ones(1), law.intercept[None], law.covariance[None]), law.slopes
+        )
+        self.saw_no_context.fill_(self.guidable)
+
+    def set_base(self, parts: Parts, slopes: Tensor) -> None:
+        """Take a mixture of the free cells in warped coordinates, and its slopes in a context."""
+        units = self.space.units
+        free, eye = units.scale.cpu() > 0, torch.eye(len(units.scale), device="cpu").double()
+        whitening = units.whitening.cpu() if len(units.whitening) else eye
+        parts = parts.mapped(whitening[free], units.whitened(units.shift * 0).cpu())
+        mixture = Mixture.of(parts.weights, parts.means, parts.covariances + (~free).diag())
+        # The chain sees nothing finer than its first step.
+        finest = 2 * float(self.schedule.betas[0].clamp(max=1e-4))
+        mixture = mixture._replace(variances=mixture.variances.clamp(min=finest))
+        self.base.set(mixture, slopes=slopes @ whitening[free])
 
     # The conditionals.
 
@@ -276,7 +307,12 @@ class DiffusionChain(Chain):
         found = call(
             self.network, "network", x_t, n, given, context, shape=self.shape, pair=learned
         )
-        output = found[0] + self.base(x_t, at) if self.base.fitted else found[0]
+        output = found[0]
+        if self.base.fitted:
+            exact = self.base(x_t, context, at)
+            if context is not None and self.guidable:  # A withheld context is all zeros.
+                exact = exact * (context != 0).any(-1, keepdim=True)
+            output = output + exact
         return output, (found[1] + 1) / 2 if learned else None
 
     def clipped(self, output: Tensor, x_t: Tensor, mix: Blend) -> Tensor:

@@ -105,7 +105,7 @@ def score(
         return {k: _on_cpu(v) for k, v in vars(found).items() if k != "terms"}
 
     parts = shared.in_shares(len(rows), seed, work)
-    each = (key for key in ("value", "stderr", "pareto_k") if parts[0][key] is not None)
+    each = (key for key in ("value", "stderr", "pareto_k", "gaps") if parts[0][key] is not None)
     estimate = probgen.Estimate(
         **parts[0] | {key: _joined([p[key] for p in parts]) for key in each}
     )

@@ -161,6 +161,8 @@ class Family(Chain):
             if "beta" in self.options
             else self.options,
             "own_networks": self.own_networks,
+            # With no units set, it may hold a network that was trained on the data as it is.
+            "untrained": self.untrained and self.space.units.is_set,
             "dtype": str(self.like.dtype).removeprefix("torch."),
             "columns": self.space.columns,
             "context_columns": self.contexts.columns,

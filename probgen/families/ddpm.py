@@ -16,6 +16,7 @@ from probgen.chains.diffusion import DiffusionChain
 from probgen.checks import one_of, positive
 from probgen.families.base import Family
 from probgen.maths import likelihoods
+from probgen.maths.precision import without_tf32
 from probgen.maths.prediction import PREDICTIONS, VARIANCES, Blend, Reverse, blend
 from probgen.maths.schedule import Schedule, Step
 from probgen.maths.tensors import per_row
@@ -179,7 +180,7 @@ class DDPM(DiffusionChain, Family):
             mean: End on the decoder's mean rather than a draw.
             trajectory: Return every state from x_T to x_0, mapped to the data's units, as a
                 tensor of shape (steps + 1, n, *shape).
-            bfloat16: Whether a diffusers U-Net may run in bfloat16, where the CPU has it.
+            bfloat16: Whether a diffusers U-Net may run in bfloat16, where the device has it.
         """
         ending: sampling.Ending = "mean" if mean else "draw"
         draw = sampling.diffusion(
@@ -234,11 +235,13 @@ class DDPM(DiffusionChain, Family):
         x_0 is in the data's units, and x_t = sqrt(abar_t) x_0 + sqrt(1 - abar_t) noise is formed
         in internal coordinates. A table's intervals are taken at their middles.
         """
-        return self.step_cost(*self._step(x_0, t, noise, context, least=2))
+        with without_tf32():
+            return self.step_cost(*self._step(x_0, t, noise, context, least=2))
 
     def noise_loss(self, x_0: Any, t: Step, noise: Any, context: Any = None) -> Tensor:
         """Return ||noise - predicted noise||^2 per row, at the x_t of `step_kl`."""
-        return self.noise_error(self.try_step(*self._step(x_0, t, noise, context, least=1)))
+        with without_tf32():
+            return self.noise_error(self.try_step(*self._step(x_0, t, noise, context, least=1)))
 
     def loss_weight(self, t: Step) -> Tensor:
         """Return w_t = beta_t^2 / (2 sigma_t^2 alpha_t (1 - abar_t)), for reverse variance sigma^2.

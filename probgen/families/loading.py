@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from probgen.algorithms import files
+from probgen.algorithms import files, migrations
 from probgen.algorithms.devices import choose_device
 from probgen.algorithms.training.history import History
 from probgen.families.base import Family
@@ -33,7 +33,7 @@ def load(path: files.PathLike, *, device: Any = "cpu", **networks: Any) -> Famil
             networks, pass ones of the same architecture by the same names (`network=`,
             `encoder=`, `decoder=`, `priors=`). The saved weights are loaded into them.
     """
-    contents, tensors = files.read(path, "model")
+    contents, tensors = _read(path)
     with _as_damage(path):
         needed = sorted(set(contents["own_networks"]) & set(NETWORKS))
     if sorted(networks) != needed:
@@ -51,12 +51,14 @@ def load(path: files.PathLike, *, device: Any = "cpu", **networks: Any) -> Famil
         model.to(target, DTYPES[contents["dtype"]])
         model.load_state_dict(tensors)
         _label(model, contents)
+        if contents["untrained"]:
+            model.mark_untrained()
     return model.eval()
 
 
 def describe(path: files.PathLike) -> dict[str, Any]:
     """Return the facts about a saved model, without needing the user's networks."""
-    contents, tensors = files.read(path, "model")
+    contents, tensors = _read(path)
     networks = tuple(f"{name}." for name in NETWORKS)
     with _as_damage(path):
         table, given = _tables(contents)
@@ -73,6 +75,12 @@ def describe(path: files.PathLike) -> dict[str, Any]:
             "columns": table or contents["columns"],
         }
         return {name: str(value) for name, value in facts.items() if value is not None}
+
+
+def _read(path: files.PathLike) -> migrations.File:
+    found = files.read(path, "model")
+    with _as_damage(path):
+        return migrations.migrated(*found)
 
 
 def _built(
@@ -100,8 +108,7 @@ def _built(
 
 
 def _tables(contents: dict[str, Any]) -> tuple[Table | None, ...]:
-    """Version 1 has none: its columns are all plain numbers."""
-    found = (contents.get(key) for key in ("table", "context_table"))
+    found = (contents[key] for key in ("table", "context_table"))
     return tuple(Table.from_json(table) if table else None for table in found)
 
 
@@ -112,7 +119,7 @@ def _label(model: Family, contents: dict[str, Any]) -> None:
     table, model.contexts.table = _tables(contents)
     if table is not None:
         space.set_table(table)
-    model.history = History(**contents["history"]) if contents.get("history") else None
+    model.history = History(**contents["history"]) if contents["history"] else None
     if space.columns is not None:
         space.write(space.to_data(model.like.new_zeros(1, *model.shape)))
 

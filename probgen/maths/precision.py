@@ -1,7 +1,7 @@
 """Keeping digits: in tables of float64, and against a device's shorter formats."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Self
 
 import torch
@@ -60,12 +60,18 @@ def own_precision() -> Iterator[None]:
 def without_tf32() -> Iterator[None]:
     """Keep CUDA from rounding float32 to ten bits, as its convolutions do by default."""
     cudnn: Any = torch.backends.cudnn
-    kinds = (cudnn.conv, cudnn.rnn, torch.backends.cuda.matmul)
-    rounding = [kind for kind in kinds if kind.fp32_precision == "tf32"]
-    try:
-        for kind in rounding:
-            kind.fp32_precision = "ieee"
+    with ExitStack() as restore:
+        # torch has older flags and newer ones, and refuses to read the older once the two differ.
+        with suppress(RuntimeError):
+            if cudnn.allow_tf32:
+                cudnn.allow_tf32 = False
+                restore.callback(setattr, cudnn, "allow_tf32", True)
+        with suppress(RuntimeError):
+            if (before := torch.get_float32_matmul_precision()) != "highest":
+                torch.set_float32_matmul_precision("highest")
+                restore.callback(torch.set_float32_matmul_precision, before)
+        for kind in (cudnn.conv, cudnn.rnn, torch.backends.cuda.matmul):
+            if kind.fp32_precision == "tf32":
+                kind.fp32_precision = "ieee"
+                restore.callback(setattr, kind, "fp32_precision", "tf32")
         yield
-    finally:
-        for kind in rounding:
-            kind.fp32_precision = "tf32"

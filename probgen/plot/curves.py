@@ -18,12 +18,11 @@ def history(run: History | Family, *, ax: Any = None) -> Any:
             "There are no training curves. Pass a model that fit trained, or its History."
         )
     ax = axes(ax)
-    trained = slice(int(found.checked_at[:1] == [0]), None)
-    ax.plot(found.checked_at[trained], found.train_loss[trained], ".-", label="training")
-    ax.plot(found.checked_at[trained], found.validation_loss[trained], ".-", label="validation")
-    if trained.start:
+    ax.plot(found.checked_at, found.train_loss, ".-", label="training")
+    ax.plot(found.checked_at, found.validation_loss, ".-", label="validation")
+    if found.gaussian_loss is not None:
         label = "Gaussian" if found.best_step else "Gaussian, kept"
-        ax.axhline(found.validation_loss[0], color="grey", linestyle="--", label=label)
+        ax.axhline(found.gaussian_loss, color="grey", linestyle="--", label=label)
     if found.best_step:
         ax.axvline(found.best_step, color="grey", linestyle=":", label="weights kept")
     ax.set(xlabel="step", ylabel="loss per row", xscale="log")

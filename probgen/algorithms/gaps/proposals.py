@@ -59,14 +59,14 @@ class Evenly:
 class StandIn:
     """Points from a Gaussian mixture that is close to the model, and can be conditioned exactly.
 
-    That is the model's own base, if it has one. Otherwise it is fitted to draws of the model,
-    side by side with their contexts.
+    That is an unconditional model's own base, if it has one. Otherwise it is fitted to draws of
+    the model, side by side with their contexts.
     """
 
     def __init__(self, chain: DiffusionChain, context: Tensor | None) -> None:
         self.chain, units = chain, chain.space.units
         self.free = units.scale > 0
-        if not chain.base.fitted:
+        if not chain.base.fitted or context is not None:
             self.parts = self._fitted(chain.contexts.encode(context, chain.like))
             return
         parts = chain.base.get(torch.float64).parts()

@@ -37,6 +37,7 @@ class Estimate:
             (N, L - 1): a DDPM's steps 2..T, or a hierarchy's levels 1..L-1.
         pareto_k: How heavy the tail of each row's importance weights is. Above 0.7, the value is
             probably too low, by more than its standard error.
+        gaps: How many of those `dim` cells are missing in each row.
     """
 
     value: Tensor
@@ -45,11 +46,13 @@ class Estimate:
     method: str
     terms: dict[str, Tensor] = field(default_factory=dict)
     pareto_k: Tensor | None = None
+    gaps: Tensor | int = 0
 
     @property
     def bits_per_dim(self) -> Tensor:
-        """Minus the value, in bits per cell. Lower is better."""
-        return -self.value / (self.dim * math.log(2))
+        """Minus the value, in bits per cell that is not missing. Lower is better."""
+        cells = torch.as_tensor(self.dim - self.gaps).clamp(min=1).to(self.value)
+        return -self.value / (cells * math.log(2))
 
     @property
     def doubtful(self) -> int:
@@ -103,7 +106,8 @@ def per_row(
     if outside is not None:
         for part in (value, found.get("reconstruction", value)):
             part.masked_fill_(outside.to(device), -math.inf)
-    return Estimate(value, stderr, space.units.dim, name, found, pareto_k)
+    gaps = (x.isnan() & (space.units.scale > 0).to(x.device)).flatten(1).sum(1).to(device)
+    return Estimate(value, stderr, space.units.dim, name, found, pareto_k, gaps)
 
 
 def _inside(chain: Chain, x: Tensor) -> tuple[Tensor, Tensor | None]:

@@ -8,7 +8,6 @@ from probgen.algorithms.tabular.sample import Sample
 from probgen.chains.chain import Chain
 from probgen.chains.diffusion import DiffusionChain
 from probgen.maths.gaussian import LinearGaussian
-from probgen.maths.mixture import Mixture, Parts
 from probgen.maths.warp import interpolate
 from probgen.space.codes import LABEL_SHARE
 from probgen.space.rows import RowSpace
@@ -66,7 +65,7 @@ def shape_units(chain: Chain, sample: Sample, held_out: Tensor) -> None:
 def fit_base(chain: Chain, sample: Sample) -> None:
     """Fit the mixture whose denoiser an untrained network is to correct."""
     assert isinstance(chain, DiffusionChain)
-    units, free = chain.space.units, _free(chain)
+    free = _free(chain)
     # A mixture that ignores the context would only be something for the network to undo.
     if len(sample.x) < LEAST_ROWS or chain.contexts.width:
         return
@@ -74,15 +73,7 @@ def fit_base(chain: Chain, sample: Sample) -> None:
     codes, sample = chain.space.codes, sample.shuffled(MOST_ROWS)
     labels = None if codes is None else sample.x.cpu()[:, codes.labelled.cpu() & free]
     found = mixtures.stacked(sample.having(_prepared(chain, sample.x)[:, free]), labels)
-    means = found.means.new_zeros(len(found.means), len(free))
-    means[:, free] = found.means
-    parts = Parts(found.weights, means, _embedded(found.covariances, free))
-    if len(units.whitening):
-        parts = parts.mapped(units.whitening.cpu(), -(units.centre @ units.whitening).cpu())
-    mixture = Mixture.of(*parts)
-    # The chain sees nothing finer than its first step.
-    finest = 2 * float(chain.schedule.betas[0].clamp(max=1e-4))
-    chain.base.set(mixture._replace(variances=mixture.variances.clamp(min=finest)))
+    chain.set_base(found, found.means[:0])
 
 
 def wants_gaussian(chain: Chain) -> bool:

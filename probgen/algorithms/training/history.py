@@ -20,11 +20,12 @@ class History:
         checked_at: The steps at which the losses below were taken.
         train_loss: The mean over the training batches since the previous check.
         validation_loss: The loss of the averaged weights on the held-out rows.
-        best_step: The step whose averaged weights the model now has. It is 0 if a VAE was left as
-            the Gaussian that its training did not beat.
+        best_step: The step whose averaged weights the model now has. It is 0 if the model was
+            left as the Gaussian that its training did not beat.
         skipped: The steps left out because their loss or gradient was not finite.
         stopped: Why the run ended: "converged", "steps" or "max_seconds".
         seconds: How long this call took.
+        gaussian_loss: The validation loss of the table's Gaussian, if the model had one to beat.
     """
 
     steps: int = 0
@@ -35,12 +36,14 @@ class History:
     skipped: list[int] = field(default_factory=list)
     stopped: str = ""
     seconds: float = 0.0
+    gaussian_loss: float | None = None
 
     @property
     def best_loss(self) -> float:
         """The validation loss at `best_step`."""
-        losses = dict(zip(self.checked_at, self.validation_loss, strict=True))
-        return loss if math.isfinite(loss := losses.get(self.best_step, math.inf)) else math.inf
+        if self.best_step == 0:
+            return math.inf if self.gaussian_loss is None else self.gaussian_loss
+        return self.validation_loss[self.checked_at.index(self.best_step)]
 
     def record(self, train_loss: float, validation_loss: float, penalty: float) -> bool:
         """Add a check, and return whether it is the best, with a penalty on the log of its step."""
@@ -68,8 +71,6 @@ def plateaus(history: History, dim: int) -> int:
     """
     count, level, since, checks = 0, math.inf, 0, 0
     for step, loss in zip(history.checked_at, history.validation_loss, strict=True):
-        if step == 0:  # The Gaussian, which says nothing of how training goes.
-            continue
         checks += 1
         if loss < level - 1e-3 * math.sqrt(dim) * (1 + step / 4000):
             level, since, checks = loss, step, 0

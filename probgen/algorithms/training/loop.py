@@ -212,7 +212,7 @@ def _late(run: Run, now: float, deadline: float) -> bool:
 
 
 def _report(history: History) -> None:
-    if history.best_loss == math.inf:
+    if not any(map(math.isfinite, history.validation_loss)):
         raise FloatingPointError(
             "The validation loss was never finite. Check that the validation rows are in the "
             "data's units and that your networks cannot overflow, or try a smaller lr=."

@@ -59,21 +59,15 @@ class Optimizer:
                 p.data, p.grad = home.copy_(p.data), None
 
     @contextmanager
-    def restored(self) -> Iterator[Tensor]:
-        """Yield a copy of the weights, which the model has again after the block."""
-        live = self.weights.clone()
-        try:
-            yield live
-        finally:
-            self.weights.copy_(live)
-
-    @contextmanager
     def averaged(self) -> Iterator[None]:
         """Put the averaged weights in the model for one block."""
-        with self.restored() as live:
-            pending = self.updates % AVERAGE_EVERY
-            torch.lerp(self.average, live, self._share(pending), out=self.weights)
+        live = self.weights.clone()
+        pending = self.updates % AVERAGE_EVERY
+        torch.lerp(self.average, live, self._share(pending), out=self.weights)
+        try:
             yield
+        finally:
+            self.weights.copy_(live)
 
     def receive(self, loss: Tensor, gradients: Sequence[Tensor]) -> None:
         """Take this process's loss and gradient."""

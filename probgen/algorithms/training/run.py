@@ -12,7 +12,7 @@ from torch import Tensor
 from probgen.algorithms.chunks import take
 from probgen.algorithms.team import Team
 from probgen.algorithms.training.history import PLATEAUS, SLOWDOWN, History, plateaus
-from probgen.algorithms.training.objectives import Objective, repeated
+from probgen.algorithms.training.objectives import Objective
 from probgen.algorithms.training.optimizer import Optimizer
 from probgen.algorithms.training.sources import Rows
 from probgen.algorithms.training.step import Step
@@ -57,8 +57,10 @@ class Run:
         self.best: dict[str, Tensor] = {}
         self.recent = [0.0, 0]
         # Few rows get several draws each, to quieten the comparison of one check with the next.
-        x, context = repeated(held_out, math.ceil(16 * batch_size / len(held_out[0])))
-        self.checked, own = len(x), team.share(len(x))
+        # They take turns, since neighbours get neighbouring steps of a diffusion.
+        x, context = held_out
+        self.checked = len(x) * math.ceil(16 * batch_size / len(x))
+        own = torch.arange(self.checked, device=x.device)[team.share(self.checked)] % len(x)
         self.held_out = x[own], take(context, own)
         # A check costs about a third of a step per batch of rows, so this keeps checks to 2 to 4%.
         self.interval = max(128, 16 * len(held_out[0]) // batch_size)
@@ -117,24 +119,30 @@ class Run:
         # Batch statistics, and whatever else each process has learned from its own rows.
         team.follow([*chain.buffers(), *self.objective.tensors().values()])
         with self.optimizer.averaged():
-            self._validate(total / count if count else math.nan)
+            train_loss = total / count if count else math.nan
+            if self.history.record(train_loss, self._validate(), self.penalty):
+                self.best = self._state()
         self.recent = [0.0, 0]
         self.objective.adapt(self.batch_size // team.size)
         self.plan()
 
     def offer(self, gaussian: LinearGaussian) -> None:
         """Enter a Gaussian as step 0, to stand until the network beats it. Training is unmoved."""
-        with self.optimizer.restored():
-            self.chain.become_gaussian(gaussian)
-            self._validate(math.nan)
+        start = self._state()
+        self.chain.become_gaussian(gaussian)
+        if math.isfinite(loss := self._validate()):
+            self.history.gaussian_loss, self.best = loss, self._state()
+        self.chain.load_state_dict(start)
 
-    def _validate(self, train_loss: float) -> None:
+    def _state(self) -> dict[str, Tensor]:
+        return {name: v.clone() for name, v in self.chain.state_dict().items()}
+
+    def _validate(self) -> float:
         chain, team = self.chain, self.team
         # The same noise at every check, so that differences come from the weights.
         with chain.mode(training=False), seeded(team.seed(self.seed), chain.like.device):
             loss = team.add(self.objective.evaluate(self.held_out)).item() / self.checked
-        if self.history.record(train_loss, loss + self.offsets[1], self.penalty):
-            self.best = {name: v.clone() for name, v in chain.state_dict().items()}
+        return loss + self.offsets[1]
 
     def finish(self, *, together: bool) -> None:
         """Leave the best weights in the model, counting the steps since the last check.

@@ -1,0 +1,33 @@
+"""Bringing an older model file up to date, by pure functions of its JSON and its tensors.
+
+They name no class of the package, so the code can change while the formats stay as they were.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+File = tuple[dict[str, Any], dict[str, Tensor]]
+
+
+def migrated(contents: dict[str, Any], tensors: dict[str, Tensor]) -> File:
+    """Return a model as the newest format holds it. Its `format_version` stays that of the file."""
+    for migration in _MIGRATIONS[contents["format_version"] - 1 :]:
+        contents, tensors = migration(contents, tensors)
+    return contents, tensors
+
+
+def _to_2(contents: dict[str, Any], tensors: dict[str, Tensor]) -> File:
+    """With no table, all columns are plain numbers."""
+    return {"history": None, "table": None, "context_table": None} | contents, tensors
+
+
+def _to_3(contents: dict[str, Any], tensors: dict[str, Tensor]) -> File:
+    """Every model counted as trained, and no mixture depended on a context."""
+    if contents["family"] == "DDPM":
+        tensors = tensors | {"base.slopes": torch.empty(0, dtype=torch.float64, device="cpu")}
+    return contents | {"untrained": False}, tensors
+
+
+_MIGRATIONS = (_to_2, _to_3)
