@@ -212,7 +212,8 @@ without_tf32 = runpy.run_path({precision.__file__!r})["without_tf32"]
 backends = torch.backends
 {setting}
 def flags():
-    return [v.fp32_precision for v in (backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul)]
+    kinds = backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul
+    return [kind.fp32_precision for kind in kinds]
 before = flags()
 with without_tf32():
     assert "tf32" not in flags()
