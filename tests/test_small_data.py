@@ -6,6 +6,7 @@ import torch
 from scipy import stats
 
 import probgen
+from probgen.algorithms.training import holdout
 from probgen.maths.gaussian import LinearGaussian
 from tests.helpers import FAMILIES, fit
 
@@ -51,7 +52,8 @@ def test_a_model_that_becomes_a_gaussian_has_its_density_and_its_draws(family, o
     root, slopes, intercept = torch.randn(3, 3), torch.randn(2, 3), torch.randn(3)
     covariance = root @ root.T / 3 + 0.1 * torch.eye(3)
     model = getattr(probgen, family)((3,), context_dim=2, **options)
-    model.become_gaussian(LinearGaussian(intercept.double(), slopes.double(), covariance.double()))
+    padded = torch.cat([slopes, torch.zeros(model.contexts.width - 2, 3)])  # For a DDPM's flag.
+    model.become_gaussian(LinearGaussian(intercept.double(), padded.double(), covariance.double()))
     given = torch.randn(2)
     law = stats.multivariate_normal(intercept + given @ slopes, covariance)
     x = law.rvs(20, random_state=0)
@@ -81,3 +83,31 @@ def test_a_network_that_beats_the_gaussian_is_kept():
     history = fit(probgen.VAE.from_data(x), x, steps=600)
     assert history.best_step > 0
     assert history.best_loss < history.gaussian_loss - 1
+
+
+def correlated(n):
+    """Two standard normal columns with a correlation of 0.9."""
+    return torch.randn(n, 2) @ torch.tensor([[1, 0.9], [0, 0.19**0.5]])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_half_the_cells_may_be_missing(family):
+    x = correlated(2000).masked_fill(torch.rand(2000, 2) < 0.5, torch.nan)
+    fit(model := getattr(probgen, family).from_data(x), x, steps=300)
+    assert model.sample(4000).T.corrcoef()[0, 1].item() == pytest.approx(0.9, abs=0.04)
+    filled = model.impute(torch.tensor([[1.0, torch.nan]]), draws=1000)[:, 0, 1]
+    assert [filled.mean().item(), filled.std().item()] == pytest.approx([0.9, 0.19**0.5], abs=0.1)
+
+
+@pytest.mark.parametrize("row", [5, holdout.split(np.arange(600), None)[1][0]])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_one_wild_cell_does_not_ruin_its_column(family, row):
+    x = correlated(600)
+    x[row, 0] = 99_999
+    fit(model := getattr(probgen, family).from_data(x), x, steps=300)
+    drawn = model.sample(4000).numpy()
+    assert stats.iqr(drawn[:, 0]) == pytest.approx(1.35, abs=0.25)
+    assert stats.spearmanr(drawn).statistic == pytest.approx(0.89, abs=0.06)
+    fresh = correlated(200)
+    truth = stats.multivariate_normal(cov=[[1, 0.9], [0.9, 1]]).logpdf(fresh).mean()
+    assert model.log_likelihood(fresh).value.mean().item() == pytest.approx(truth, abs=0.2)

@@ -103,8 +103,8 @@ class Chain(nn.Module, ABC):
         """Whether `become_gaussian` works."""
         return False
 
-    def become_gaussian(self, law: LinearGaussian) -> None:
-        """Set the weights so that the free cells have this law, and the guide is its posterior."""
+    def become_gaussian(self, law: LinearGaussian) -> LinearGaussian:
+        """Give the free cells the nearest law to this that the model can hold, and return that."""
         raise NotImplementedError
 
     def weights(self, *, of_guide: bool) -> Iterator[tuple[str, nn.Parameter]]:

@@ -91,7 +91,7 @@ class DiffusionChain(Chain):
         guides = self.prediction == "velocity" or not self.guidable
         return conditional and guides and isinstance(self.network, MLPDenoiser)
 
-    def become_gaussian(self, law: gaussian.LinearGaussian) -> None:
+    def become_gaussian(self, law: gaussian.LinearGaussian) -> gaussian.LinearGaussian:
         """The base holds it, and the network adds nothing."""
         assert isinstance(self.network, MLPDenoiser)
         zeroed(self.network.mlp.last)
@@ -99,6 +99,7 @@ class DiffusionChain(Chain):
             Parts(law.intercept.new_ones(1), law.intercept[None], law.covariance[None]), law.slopes
         )
         self.saw_no_context.fill_(self.guidable)
+        return law
 
     def set_base(self, parts: Parts, slopes: Tensor) -> None:
         """Take a mixture of the free cells in warped coordinates, and its slopes in a context."""

@@ -176,11 +176,11 @@ class LearnedChain(Chain):
     def holds_gaussians(self) -> bool:
         networks = (self.encoder, self.decoder, *self.priors)
         built_in = all(isinstance(network, MLPGaussian | MLPDecoder) for network in networks)
-        return built_in and self.log_scale is not None
+        return built_in and self.log_scale is not None and self.beta == 1
 
     @torch.no_grad()
-    def become_gaussian(self, law: gaussian.LinearGaussian) -> None:
-        """It is a factor model of z_1. The levels above go unused."""
+    def become_gaussian(self, law: gaussian.LinearGaussian) -> gaussian.LinearGaussian:
+        """It is a factor model of z_1, with the exact guide for whole rows. Higher levels idle."""
         assert self.log_scale is not None
         encoder, decoder, *priors = (n.mlp for n in (self.encoder, self.decoder, *self.priors))  # type: ignore[union-attr]
         size, free = self.latent_dims[0], self.space.units.scale.cpu() > 0
@@ -200,6 +200,7 @@ class LearnedChain(Chain):
         encoder.become_linear(matrix.flatten(1), shift.flatten())
         for prior in priors:
             zeroed(prior.last)
+        return law._replace(covariance=loadings.T @ loadings + noise.diag())
 
     def weights(self, *, of_guide: bool) -> Iterator[tuple[str, nn.Parameter]]:
         parts = ("encoder.", "priors.") if of_guide else ("decoder.", "priors.", "log_scale")

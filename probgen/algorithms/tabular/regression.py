@@ -7,6 +7,7 @@ from probgen.algorithms.tabular import em, mixtures
 from probgen.algorithms.tabular.sample import Sample
 from probgen.maths import restricted
 from probgen.maths.gaussian import LinearGaussian
+from probgen.maths.mixture import Parts
 from probgen.maths.region import Region
 
 # In rows' worth, for standardised covariates. The last all but ignores them.
@@ -46,3 +47,10 @@ def fit(sample: Sample, context: Tensor) -> LinearGaussian:
         errors = tried[ridge]
     root = mixtures.whitening(both.having(errors)).inverse()
     return LinearGaussian(*solve(both, ridge), root @ root)
+
+
+def log_mass(law: LinearGaussian, planes: Tensor, context: Tensor) -> Tensor:
+    """Return that of each box of a `Region`, or its density in the cells that are points."""
+    means = law.intercept + context @ law.slopes
+    centred = Parts(means.new_ones(1), 0 * means[:1], law.covariance[None])
+    return restricted.draw(centred, Region(planes - means[:, None]), 1)[1][:, 0]

@@ -8,6 +8,7 @@ from probgen.algorithms.tabular.sample import Sample
 from probgen.chains.chain import Chain
 from probgen.chains.diffusion import DiffusionChain
 from probgen.maths.gaussian import LinearGaussian
+from probgen.maths.region import Region
 from probgen.maths.warp import interpolate
 from probgen.space.codes import LABEL_SHARE
 from probgen.space.rows import RowSpace
@@ -15,7 +16,8 @@ from probgen.space.rows import RowSpace
 MOST_COLUMNS = 256
 LEAST_ROWS = 5
 MOST_ROWS = 100_000
-MOST_REGRESSED = 5000
+MOST_REGRESSED, MOST_WITH_GAPS = 5000, 10_000_000  # Rows, and rows times columns squared.
+MOST_SCREENED = 1 << 22  # Cells, for wild ones.
 WILD = 1000
 
 
@@ -29,9 +31,9 @@ def wants_start(chain: Chain) -> bool:
 
 
 def wants_warps(chain: Chain) -> bool:
-    """A VAE of a typed table gets warps too, but no whitening, which would tie its cells."""
-    typed = chain.space.codes is not None and is_table(chain.space)
-    return wants_start(chain) or (typed and chain.takes_regions and not chain.options["scale"])
+    """A VAE of a table gets warps too, but no whitening, which would tie its cells."""
+    real = is_table(chain.space) and chain.space.units.learned
+    return wants_start(chain) or (real and chain.takes_regions and not chain.options["scale"])
 
 
 def shape_units(chain: Chain, sample: Sample, held_out: Tensor) -> None:
@@ -41,6 +43,12 @@ def shape_units(chain: Chain, sample: Sample, held_out: Tensor) -> None:
     """
     units, free = chain.space.units, _free(chain)
     units.reshape(None)
+    stride = 1 + sample.x.numel() // MOST_SCREENED
+    every = torch.cat([sample.x[::stride], held_out[:MOST_ROWS:stride].to(sample.x)])
+    tame = warps.taming(_prepared(chain, every).masked_fill(every.isnan().cpu(), torch.nan))
+    units.reshape(tame)
+    if not (wants_start(chain) or chain.space.codes):  # That is all for a VAE of plain numbers.
+        return
     sample = sample.take(~sample.x.isnan().any(1).cpu()).shuffled(MOST_ROWS)
     if len(x := sample.x) < LEAST_ROWS:
         return
@@ -52,6 +60,7 @@ def shape_units(chain: Chain, sample: Sample, held_out: Tensor) -> None:
         line = torch.arange(knots.shape[-1], device="cpu").double().repeat(2, len(free), 1)
         line[:, free] = knots  # A constant column stays at 0.
         knots, standard, held = line, interpolate(standard, *line)[0], interpolate(held, *line)[0]
+    knots = warps.composed(tame, knots)
     if not wants_start(chain):
         return units.reshape(knots)
     matrix = _embedded(mixtures.whitening(sample.having(standard[:, free])), free)
@@ -88,6 +97,20 @@ def fit_gaussian(chain: Chain, sample: Sample, context: Tensor | None) -> Linear
     rows, given = _prepared(chain, sample.x), chain.contexts.encode(context, chain.like)
     rows = rows.masked_fill(sample.x.isnan().cpu(), torch.nan)[:, _free(chain)]
     return regression.fit(sample.having(rows), rows[:, :0] if given is None else given.to(rows))
+
+
+def gaussian_rows(chain: Chain, rows: float, gaps: bool) -> int:
+    """Return how many rows to fit a Gaussian to in a moment, or 0 if those would be too few."""
+    dim = chain.shape[0]
+    most = min(MOST_REGRESSED, MOST_WITH_GAPS // dim**2) if gaps else MOST_REGRESSED
+    return most if rows >= LEAST_ROWS and most >= min(rows, 10 * dim) else 0
+
+
+def score_gaussian(chain: Chain, law: LinearGaussian, x: Region, context: Tensor | None) -> Tensor:
+    """Return the internal log-likelihood of each row under what `fit_gaussian` gave."""
+    planes = x.planes.cpu()[..., _free(chain)]
+    given = planes[:, 0, :0] if context is None else context.to(planes)
+    return regression.log_mass(law, planes, given)
 
 
 def _prepared(chain: Chain, x: Tensor, label_share: float = LABEL_SHARE) -> Tensor:

@@ -23,6 +23,10 @@ MOST_KNOTS = 512
 MOST_SEARCHED = 32
 # Equal values are taken to differ by at least this, so that no warp is infinitely steep.
 LEAST_SPACING = 1e-3
+# A share of cells is wild if it multiplies a column's spread by this much.
+WILD_SHARE, WILD_RATIO, LEAST_DISTINCT = 0.005, 4, 5
+FARTHEST = 1e4  # No standardised cell of a hundred million rows is beyond this.
+TAIL = 2  # How many standard deviations beyond the others the wildest cell is put.
 
 Knots = Tensor  # (2, M): sources and targets.
 _IDENTITY = torch.tensor([[0.0, 1.0], [0.0, 1.0]], dtype=torch.float64, device="cpu")
@@ -48,6 +52,50 @@ def choose(x: Tensor) -> Tensor | None:
                     best, following, warps = value, after, trial
             shares = following
     return None if all(knots is _IDENTITY for knots in warps) else padded(warps)
+
+
+def taming(x: Tensor) -> Tensor | None:
+    """Return knots (2, D, M) that draw in the wild cells of standardised rows, if there are any.
+
+    Cells are wild if a few of them make up nearly all of a column's variance. The warp is straight
+    across the other cells, which it standardises, and logarithmic beyond.
+    """
+    # By Chebyshev's inequality, only a column with few cells beyond 1 can have any.
+    suspect = (x.abs() > 1).sum(0) < 0.15 * (~x.isnan()).sum(0)
+    warps = [
+        _tamed(column[~column.isnan()]) if doubt else _IDENTITY
+        for column, doubt in zip(x.T, suspect, strict=True)
+    ]
+    return None if all(knots is _IDENTITY for knots in warps) else padded(warps)
+
+
+def _tamed(values: Tensor) -> Knots:
+    trimmed = math.ceil(WILD_SHARE * len(values))
+    bulk = values[(values - values.median()).abs().argsort()[:-trimmed]]
+    if len(bulk.unique()) < LEAST_DISTINCT or WILD_RATIO * bulk.std() > 1:
+        return _IDENTITY
+    centre, spread = float(bulk.mean()), float(bulk.std())
+    straight = float((bulk - centre).abs().max()) + spread
+    # Of a large table these are only some rows, which may lack the cell that set the scale.
+    wildest = float((values - centre).abs().max()) if values.std() > 0.5 else FARTHEST
+    doublings = torch.arange(max(1, math.ceil(math.log2(wildest / straight))) + 1).to(values)
+    targets = straight / spread + TAIL * doublings.log1p() / doublings[-1].log1p()
+    half = torch.stack([straight * 2**doublings, targets])
+    return torch.cat([-half.flip(1), half], 1) + values.new_tensor([[centre], [0]])
+
+
+def composed(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    """Return the knots (2, D, M) of one warp after another."""
+    if first is None or second is None:
+        return second if first is None else first
+    joints = interpolate(second[0].T, *first.flip(0))[0].T
+    sources = [column.unique() for column in torch.cat([first[0], joints], 1)]
+    warps = []
+    for i, x in enumerate(sources):
+        x = x[x.diff(prepend=x[:1] - 1) > 1e-13]
+        y = interpolate(interpolate(x[:, None], *first[:, i, None])[0], *second[:, i, None])[0]
+        warps.append(torch.stack([x, y[:, 0]]))
+    return padded(warps)
 
 
 def padded(warps: list[Knots]) -> Tensor:

@@ -115,9 +115,9 @@ def learn_from_data(
             start.fit_base(model, rows)
     if model.contexts.units is not None and not model.contexts.units.is_set:
         model.contexts.learn((c for _, c in source.once()), source.context_columns)
-    if not start.wants_gaussian(model):
-        return None
-    return start.fit_gaussian(model, *train.sample(start.MOST_REGRESSED))
+    if start.wants_gaussian(model) and (most := start.gaussian_rows(model, train.rows, train.gaps)):
+        return start.fit_gaussian(model, *train.sample(most))
+    return None
 
 
 def agree(team: Team, model: Chain, held_out: Rows) -> Rows:

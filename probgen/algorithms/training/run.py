@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from probgen.algorithms.chunks import take
+from probgen.algorithms.tabular import start
 from probgen.algorithms.team import Team
 from probgen.algorithms.training.history import PLATEAUS, SLOWDOWN, History, plateaus
 from probgen.algorithms.training.objectives import Objective
@@ -17,6 +18,7 @@ from probgen.algorithms.training.optimizer import Optimizer
 from probgen.algorithms.training.sources import Rows
 from probgen.algorithms.training.step import Step
 from probgen.maths.gaussian import LinearGaussian
+from probgen.maths.region import Region
 from probgen.seeding import seeded
 
 # This many bad steps in a row are no accident.
@@ -128,11 +130,17 @@ class Run:
 
     def offer(self, gaussian: LinearGaussian) -> None:
         """Enter a Gaussian as step 0, to stand until the network beats it. Training is unmoved."""
-        start = self._state()
-        self.chain.become_gaussian(gaussian)
-        if math.isfinite(loss := self._validate()):
+        chain, before, (x, context) = self.chain, self._state(), self.held_out
+        law = chain.become_gaussian(gaussian)
+        if isinstance(x, Region):  # A linear encoder cannot see gaps, so its bound would be loose.
+            with seeded(self.seed):
+                total = start.score_gaussian(chain, law, x, context).sum().to(x.device)
+            loss = self.offsets[1] - self.team.add(total).item() / self.checked
+        else:
+            loss = self._validate()
+        if math.isfinite(loss):
             self.history.gaussian_loss, self.best = loss, self._state()
-        self.chain.load_state_dict(start)
+        chain.load_state_dict(before)
 
     def _state(self) -> dict[str, Tensor]:
         return {name: v.clone() for name, v in self.chain.state_dict().items()}
