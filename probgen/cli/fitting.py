@@ -23,7 +23,7 @@ FAMILIES = {"ddpm": "DDPM", "vae": "VAE", "hvae": "HierarchicalVAE"}
     multiple=True,
     metavar="[COLUMN=]TYPE",
     help="Overrides one column's type, or all numeric ones': real, continuous, positive, count, "
-    "bounded:LOW:HIGH, boolean, categorical, date, date:FORMAT or ignore.",
+    "bounded:LOW:HIGH, ordinal, boolean, categorical, date, date:FORMAT or ignore.",
 )
 @click.option("--given", multiple=True, metavar="COLUMN", help="Model the others given this one.")
 @click.option(

@@ -1,5 +1,6 @@
 """Turning what users pass as data into tensors."""
 
+import math
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
@@ -16,14 +17,18 @@ Data: TypeAlias = "Tensor | np.ndarray | DataFrame"
 PIECE_CELLS = 1 << 20
 
 
-def column_names(data: Any) -> list[str | int] | None:
-    """Return a DataFrame's column names, or None for any other data."""
+def column_names(data: Any) -> list[Any] | None:
+    """Return a DataFrame's column names as JSON holds them, or None for any other data."""
     pandas = sys.modules.get("pandas")  # It is slow to import, and no frame exists without it.
     if pandas is None or not isinstance(data, pandas.DataFrame):
         return None
-    names = [name if isinstance(name, int) else str(name) for name in data.columns.tolist()]
-    if len(set(names)) < len(names):
-        twice = next(name for name in names if names.count(name) > 1)
+    names = [
+        name if isinstance(name, int | float) and math.isfinite(name) else str(name)
+        for name in data.columns.tolist()
+    ]
+    texts = list(map(str, names))  # Which is what columns are matched by.
+    if min(len(set(names)), len(set(texts))) < len(names):
+        twice = next(n for n in names if names.count(n) > 1 or texts.count(str(n)) > 1)
         raise ValueError(f"The column name {twice!r} is used twice. Rename or drop one.")
     return names
 

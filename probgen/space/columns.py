@@ -1,6 +1,7 @@
 """One column of a table: its type, and its values as numbers.
 
 A label's number is its place in the list, and a date's is its count of units since 1970.
+Numbers too large for float64 to tell apart are counted from the column's origin.
 """
 
 from dataclasses import dataclass, field
@@ -11,8 +12,15 @@ import numpy as np
 if TYPE_CHECKING:
     from pandas import Series
 
-KINDS = ("real", "positive", "bounded", "count", "boolean", "categorical", "date")
-DATE_UNITS = {"M": "month", "D": "day", "s": "second", "ms": "millisecond"}
+KINDS = ("real", "positive", "bounded", "count", "ordinal", "boolean", "categorical", "date")
+DATE_UNITS = {
+    "M": "month",
+    "D": "day",
+    "s": "second",
+    "ms": "millisecond",
+    "us": "microsecond",
+    "ns": "nanosecond",
+}
 
 
 @dataclass
@@ -20,7 +28,10 @@ class Column:
     """All that a model keeps of a column. It is plain data, as JSON holds it.
 
     Attributes:
-        dtype: pandas' name for the type in which it came, and comes back.
+        dtype: The name of the dtype in which it came, and comes back.
+        storage: That of the Arrow or Sparse dtype that wraps it, if any.
+        reader, name_reader: The Python type of its values, and of its name, where JSON lacks it.
+        levels: The values of an ordinal column of numbers, rising.
         step: The grid on which it is recorded, or 0 if there is none.
         low, high: The ends of its support, where it has them.
         bend: How far from a single end the code turns from a logarithm into a straight line.
@@ -28,11 +39,13 @@ class Column:
         gaps: Whether any cell was missing.
         usual: The mean of a number with gaps, which stands in for them in a context.
         unit, spelling, zone: Of a date: what it counts, how its text was written, its time zone.
-        origin, month_end: Where a date's grid starts, and whether its months are their last days.
-        categories: Those of a pandas categorical, in its own order.
+        origin: Where its grid starts. It is exact, as an int, where it is large.
+        month_end: Whether a date's months are their last days.
+        wall_clock: Whether a date is counted in local time, and not in UTC.
+        categories, category_dtype: Those of a pandas categorical, in its own order.
     """
 
-    name: str | int
+    name: str | int | float
     kind: str
     dtype: str
     step: float = 0.0
@@ -50,13 +63,20 @@ class Column:
     zone: str | None = None
     origin: float = 0.0
     month_end: bool = False
+    storage: str | None = None
+    reader: str | None = None
+    name_reader: str | None = None
+    category_dtype: str | None = None
+    wall_clock: bool = False
+    levels: list[float] = field(default_factory=list)
 
     def __str__(self) -> str:
         if len(self.labels) == 1:
             return f"{self.kind}, always {self.labels[0]}"
-        if self.kind == "categorical":
-            shown = ", ".join(map(str, self.labels[:6])) + ", ..." * (len(self.labels) > 6)
-            return f"categorical, {len(self.labels)} labels: {shown}"
+        if self.kind in ("categorical", "ordinal"):
+            names = self.labels or [self._text(level) for level in self.levels]
+            shown = ", ".join(map(str, names[:6])) + ", ..." * (len(names) > 6)
+            return f"{self.kind}, {len(names)} {'labels' if self.labels else 'values'}: {shown}"
         facts = [self.kind]
         if self.kind == "bounded":
             facts[0] += f" from {self.low:g} to {self.high:g}"
@@ -65,52 +85,91 @@ class Column:
         elif self.step and not self.labels and (self.kind, self.step) != ("count", 1):
             facts.append(f"in steps of {self.step:g}")
         if self.spikes and not self.unit:
-            facts.append(f"with a spike at {' and '.join(f'{at:g}' for at, _ in self.spikes)}")
+            facts.append(f"with a spike at {' and '.join(self._text(at) for at, _ in self.spikes)}")
         return ", ".join(facts)
 
     def numbers(self, values: "Series") -> np.ndarray:
         """Return values as float64, with NaN for the missing ones."""
-        from probgen.space import parsing
+        from probgen.space import dates, dtypes, parsing
 
+        values = dtypes.unwrapped(values)
         if self.labels:
             return self._places(values)
-        if self.unit:
-            times = parsing.dates(values, self.spelling, self.zone)
-            return parsing.count_units(times, self.unit) - self.origin
-        return parsing.numbers(values).to_numpy(np.float64, na_value=np.nan)
+        if not self.unit and not self.origin:
+            return parsing.numbers(values).to_numpy(np.float64, na_value=np.nan)
+        x, present = np.full(len(values), np.nan), values.notna().to_numpy()
+        if self.unit and present.any():
+            x[present] = dates.numbers(self, values[present])
+        elif present.any():
+            x[present] = self.from_origin(parsing.numbers(values)[present].to_numpy(object))
+        return x
 
     def values(self, numbers: np.ndarray) -> "Series":
         """Return numbers on the column's grid as values of its own type."""
-        import pandas as pd
+        from probgen.space import dates, dtypes
 
         if self.labels:
-            found = pd.Series(np.array(self.labels, object)[numbers.astype(int)])
-        elif self.unit:
-            # Only years of four digits can be written, and read back.
-            ends = np.array(["1000-01-01", "9999-01-01"], f"M8[{self.unit}]").astype(float)
-            times = (numbers + self.origin).clip(*ends).astype(np.int64).astype(f"M8[{self.unit}]")
-            found = pd.Series(times)
-            found = found + pd.offsets.MonthEnd(0) if self.month_end else found
-            found = found.dt.tz_localize("UTC").dt.tz_convert(self.zone) if self.zone else found
-            if not self.dtype.startswith("datetime"):
-                found = found.astype(str) if self.spelling else found.dt.date
-        elif "int" in self.dtype.lower():
-            limits = np.iinfo(self.dtype.lower().removesuffix("[pyarrow]"))
-            found = pd.Series(numbers.clip(limits.min, np.nextafter(limits.max + 1.0, 0)) // 1)
+            found = self._typed_labels().iloc[numbers.astype(int)].reset_index(drop=True)
         else:
-            found = pd.Series(numbers)
-        if self.categories:
-            return found.astype(pd.CategoricalDtype(pd.Index(self.categories), self.ordered))
-        return found.astype(self.dtype)  # type: ignore[call-overload]
+            found = dates.values(self, numbers) if self.unit else self._typed_numbers(numbers)
+        return dtypes.wrapped(found, dtypes.parse(self.storage)) if self.storage else found
+
+    def from_origin(self, exact: np.ndarray) -> np.ndarray:
+        """Return values less the origin, which is taken away before they are rounded to float64."""
+        return (exact.astype(object) - int(self.origin) if self.origin else exact).astype(float)
+
+    def integers(self, numbers: np.ndarray, low: int, high: int, dtype: np.dtype) -> np.ndarray:
+        """Undo `from_origin`. What lies beyond low or high goes to the last point of the grid."""
+        origin, step = int(self.origin), max(1, int(self.step))
+        low, high = -((origin - low) // step * step), (high - origin) // step * step
+        numbers = np.floor(numbers.astype(float))
+        below, above = numbers <= float(low), numbers >= float(high)
+        inside = np.where(below | above, 0, numbers)
+        found = (np.frompyfunc(int, 1, 1)(inside) + origin if origin else inside).astype(dtype)
+        found[below], found[above] = low + origin, high + origin
+        return found
+
+    def _text(self, number: float) -> str:
+        return str(int(number) + int(self.origin)) if self.origin else f"{number:g}"
+
+    def _typed_numbers(self, numbers: np.ndarray) -> "Series":
+        import pandas as pd
+
+        from probgen.space import dtypes
+
+        dtype = dtypes.parse(self.dtype)
+        base = getattr(dtype, "numpy_dtype", dtype)
+        if base.kind in "iu":
+            numbers = self.integers(numbers, np.iinfo(base).min, np.iinfo(base).max, base)
+        elif base.kind == "f":
+            numbers = numbers.clip(np.finfo(base).min, np.finfo(base).max)
+        if self.reader:
+            return dtypes.from_plain(map(str, numbers.tolist()), object, self.reader)
+        return pd.Series(numbers).astype(dtype)
+
+    def _typed_labels(self) -> "Series":
+        import pandas as pd
+
+        from probgen.space import dtypes
+
+        if not self.categories:
+            return dtypes.from_plain(self.labels, dtypes.parse(self.dtype), self.reader)
+        categories = pd.Index(self.categories)
+        if self.category_dtype:
+            dtype = dtypes.parse(self.category_dtype)
+            categories = pd.Index(dtypes.from_plain(self.categories, dtype, self.reader), dtype)
+        code = {label: i for i, label in enumerate(self.categories)}
+        codes = [code[label] for label in self.labels]
+        return pd.Series(pd.Categorical.from_codes(codes, categories, self.ordered))
 
     def _places(self, values: "Series") -> np.ndarray:
-        from probgen.space import parsing
+        from probgen.space import dtypes, parsing
 
         # A label may come back from a file in another type, case or spacing.
         loose = {parsing.key(label): i for i, label in enumerate(self.labels)}
         exact = {label: i for i, label in enumerate(self.labels)}
         codes, seen = values.factorize()
-        places = [exact.get(label, loose.get(parsing.key(label))) for label in seen]
+        places = [exact.get(dtypes.plain(label), loose.get(parsing.key(label))) for label in seen]
         if None in places:
             raise ValueError(
                 f"The column {self.name!r} holds {seen[places.index(None)]!r}, a label that the "

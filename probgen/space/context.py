@@ -154,7 +154,7 @@ def infer_table(context: Any, types: Any = None) -> Table | None:
         else _frame(context, [getattr(context, "name", None) or "context"])
     )
     plain = all(kind.kind in "biuf" for kind in frame.dtypes) and frame.notna().all(axis=None)
-    return None if plain and not types else Table.infer(frame, types)
+    return None if plain and not types else Table.infer(frame, types, context=True)
 
 
 def width_of(table: Table) -> int:

@@ -1,14 +1,16 @@
 """Working out the types of a DataFrame's columns."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from probgen.checks import one_of
-from probgen.space import parsing, supports
+from probgen.space import dates, dtypes, parsing, supports
+from probgen.space.arrays import column_names
 from probgen.space.columns import KINDS, Column
 
 MOST_COLUMNS = 50_000
@@ -16,9 +18,14 @@ MOST_LABELS = 10_000
 MOST_INFERRED_LABELS = 1000
 _TRUTHS = ({"false", "true"}, {"no", "yes"}, {"n", "y"}, {"f", "t"}, {"0", "1"})
 _ID = re.compile(r"(^|[\W_])(?i:id|uuid|guid|ssn)$|[a-z](Id|ID)$")
+_NUMBER = "(id|no|nr|num|number|code|key|ref|account)"
+# Whole words, or their ends as in "surname": not "tournament", "personal" or "customer_income".
 _PERSONAL = re.compile(
-    r"(?i)name|e-?mail|phone|address|patient|customer|client|user|subject|person"
+    rf"(?i:(name|e-?mail|phone|address)(e?s)?{_NUMBER}?)(?![a-z])(?<![A-Z](?=[A-Z]))|"
+    rf"(?i:(patient|customer|client|user|subject|person)s?[\W_]?{_NUMBER}?)[\W\d_]*$"
 )
+# What pandas, Arrow and Python raise for a value or a dtype that they cannot convert.
+_UNCONVERTIBLE = (ArithmeticError, NotImplementedError, SyntaxError, TypeError, ValueError)
 
 Types = Mapping[Any, Any] | str | None
 
@@ -27,31 +34,37 @@ class LeftOut(Exception):
     """A column is not to be modelled. The message says why."""
 
 
-def infer(frame: pd.DataFrame, types: Types, plain: bool) -> tuple[list[Column], dict[str, str]]:
+def infer(
+    frame: pd.DataFrame, types: Types, *, plain: bool, context: bool
+) -> tuple[list[Column], dict[str, str]]:
     """Return the columns to model, and why each other one is left out.
 
     Args:
-        frame: With its names as `column_names` gives them.
         types: A type for some columns by name, or one for all that could have it.
     """
     if frame.shape[1] > MOST_COLUMNS:
         raise ValueError(f"A table may have {MOST_COLUMNS} columns. Pass wider rows as an array.")
+    originals = frame.columns.tolist()
+    frame = frame.set_axis(pd.Index(column_names(frame) or [], dtype=object), axis=1)
     if isinstance(types, str):
         labelled = types in ("boolean", "categorical", "date")
         types = {name: types for name, v in frame.items() if labelled or v.dtype.kind in "biuf"}
-    given = dict(types or {})
-    given = {parsing.key(name): kind for name, kind in given.items()}
-    if unknown := set(given) - set(map(parsing.key, frame)):
-        raise ValueError(
-            f"A type is given for {min(unknown)!r}, but the columns are {frame.columns.tolist()}."
-        )
+    given = _by_column(types or {}, frame.columns.tolist())
     columns, left_out = [], {}
-    for name, values in frame.items():
+    for original, (name, values) in zip(originals, frame.items(), strict=True):
         usual = "continuous" if plain and values.dtype.kind in "biuf" else None
         try:
-            columns.append(_column(values, given.get(parsing.key(name), usual)))
+            columns.append(_column(values, given.get(str(name), usual), context))
+            columns[-1].name_reader = _name_reader(original)
         except LeftOut as reason:
             left_out[str(name)] = str(reason)
+        except _UNCONVERTIBLE as error:
+            if repr(name) in str(error):
+                raise
+            raise ValueError(
+                f"The column {name!r}, of dtype {values.dtype}, cannot be modelled ({error}). Turn "
+                "it into numbers, text or dates, or give it the type ignore."
+            ) from error
     if not columns:
         reasons = "; ".join(f"{name!r} is {reason}" for name, reason in left_out.items())
         raise ValueError(f"No column is left to model: {reasons}. Give one a type.")
@@ -59,32 +72,103 @@ def infer(frame: pd.DataFrame, types: Types, plain: bool) -> tuple[list[Column],
     return columns, left_out
 
 
-def _column(values: pd.Series, given: Any) -> Column:
-    kind, details = _stated(given, values.name)
-    present = values.dropna()
-    if kind == "ignore" or present.empty:
-        raise LeftOut("ignored" if kind == "ignore" else "empty")
-    kind = kind or _kind(present)
-    column = Column(values.name, kind, str(values.dtype), gaps=len(present) < len(values))  # type: ignore[arg-type]
-    if kind in ("boolean", "categorical"):
-        column.labels, column.step = _labels(present, kind), 1.0
-        column.ordered = getattr(values.dtype, "ordered", values.dtype.kind in "biuf")
-        if column.dtype == "category":
-            declared = values.cat.categories  # Unused ones too, unless they could be identifiers.
-            column.categories = _plain(
-                declared if len(declared) <= len(column.labels) + 10 else column.labels
-            )
+def _by_column(types: Mapping[Any, Any], names: list[Any]) -> dict[str, Any]:
+    """Key types by their columns' names as text. Case and spacing count only where they must."""
+    exact, stated = set(map(str, names)), set(map(str, types))
+    loose: dict[str, list[str]] = {}
+    for name in names:
+        if str(name) not in stated:
+            loose.setdefault(parsing.key(name), []).append(str(name))
+    found = {}
+    for name, kind in types.items():
+        matches = [str(name)] if str(name) in exact else loose.get(parsing.key(name), [])
+        if len(matches) != 1:
+            raise ValueError(f"A type is given for {name!r}, but the columns are {names}.")
+        found[matches[0]] = kind
+    return found
+
+
+def _name_reader(name: Any) -> str | None:
+    """Return the reader that brings a name such as a date or a tuple back from its text."""
+    with suppress(*_UNCONVERTIBLE):
+        if (reader := dtypes.reader_of([name])) and dtypes.READERS[reader](str(name)) == name:
+            return reader
+    return None
+
+
+def _column(stored: pd.Series, given: Any, context: bool) -> Column:
+    kind, details = _stated(given, stored.name)
+    if kind == "ignore":
+        raise LeftOut("ignored")
+    values = dtypes.unwrapped(stored)
+    storage = None if values is stored else dtypes.name(stored.dtype)
+    if (present := values.dropna()).empty:
+        raise LeftOut("empty")
+    if values.dtype == object and not all(isinstance(value, Hashable) for value in present):
+        raise TypeError("it holds lists or other containers")
+    kind = kind or _kind(present, context)
+    categorical = isinstance(values.dtype, pd.CategoricalDtype)
+    labelled = kind in ("boolean", "categorical") or (kind == "ordinal" and categorical)
+    if categorical and not labelled:
+        present, storage = present.astype(values.cat.categories.dtype), None
+    name: Any = values.name
+    column = Column(name, kind, dtypes.name(present.dtype), storage=storage)
+    column.gaps = len(present) < len(values)
+    if labelled:
+        _describe_labels(column, present)
     elif kind == "date":
-        _describe_dates(column, present, details or None)
+        dates.describe(column, present, details or None)
     else:
-        x = parsing.numbers(values).dropna()
-        if not np.isfinite(x).all():
-            raise ValueError(f"The column {values.name!r} holds an infinity. Make it missing.")
-        column.dtype = str(x.dtype)
-        supports.describe(column, x.to_numpy(np.float64), details)
+        _describe_numbers(column, values, details, may_close=given is None and not context)
     if column.gaps and not column.labels:
         column.usual = float(column.numbers(present).mean())
+    if not context:
+        _check_comes_back(column, present, stored.dtype)
     return column
+
+
+def _check_comes_back(column: Column, values: pd.Series, dtype: Any) -> None:
+    """Refuse, before any training, a column that a saved model could not write as it came."""
+    if not (column.labels or column.levels or column.storage or column.zone):
+        return
+    exact = column.labels or (column.levels and values.dtype.kind in "iu")
+    some = values.drop_duplicates() if exact else values.iloc[:1]
+    back = column.values(column.numbers(some))
+    if (column.storage and back.dtype != dtype) or (
+        exact and dtypes.unwrapped(back).tolist() != some.tolist()
+    ):
+        raise TypeError("a model's file cannot hold its values exactly")
+
+
+def _describe_numbers(column: Column, values: pd.Series, details: Any, *, may_close: bool) -> None:
+    if column.kind == "ordinal" and pd.to_numeric(values.astype(object), "coerce").isna().all():
+        raise ValueError(
+            f"The column {column.name!r} is to be ordinal, but its values have no order. Make them "
+            "numbers or a pandas categorical, or give it the type categorical."
+        )
+    x, present = parsing.numbers(values).dropna(), values.dropna()
+    held = pd.api.types.infer_dtype(present)
+    if held == "integer":  # A gap among objects has made floats of them.
+        x = parsing.numbers(present)
+    exact = x.to_numpy(getattr(x.dtype, "numpy_dtype", x.dtype))
+    if not np.isfinite(exact).all():
+        raise ValueError(f"The column {values.name!r} holds an infinity. Make it missing.")
+    column.dtype = str(x.dtype)
+    if held == "decimal":
+        column.reader = "Decimal"
+    elif values.dtype == object and held in ("integer", "floating", "mixed-integer-float"):
+        column.storage = column.storage or "object"
+    elif values.dtype.kind not in "biuf":  # Numbers written as text come back as numbers.
+        column.storage = None
+    supports.describe(column, exact, details, may_close=may_close)
+    if len(column.levels) > MOST_LABELS:
+        raise _too_many(column, len(column.levels), MOST_LABELS)
+    wide = held in ("integer", "decimal") and (column.reader or np.abs(exact * 1.0).max() >= 2**53)
+    if wide and len(np.unique(column.numbers(present))) < present.nunique():
+        raise ValueError(
+            f"The column {values.name!r} has values that differ only past the 16 digits of "
+            "float64. Round them, or give the column the type categorical."
+        )
 
 
 def _stated(given: Any, name: Any) -> tuple[str | None, Any]:
@@ -105,9 +189,9 @@ def _stated(given: Any, name: Any) -> tuple[str | None, Any]:
     raise ValueError(f'The type of {name!r} needs two rising bounds, as in "bounded:0:100".')
 
 
-def _kind(values: pd.Series) -> str:
+def _kind(values: pd.Series, context: bool) -> str:
     held, distinct = pd.api.types.infer_dtype(values), pd.Series(values.astype(object).unique())
-    if held in ("datetime64", "datetime", "date"):
+    if parsing.holds_dates(values):
         return "date"
     if held in ("timedelta64", "timedelta", "time", "period", "interval", "complex", "bytes"):
         raise ValueError(
@@ -117,24 +201,26 @@ def _kind(values: pd.Series) -> str:
     if len(distinct) <= 2 and (held == "boolean" or set(map(parsing.key, distinct)) in _TRUTHS):
         return "boolean"
     if values.dtype.kind in "iuf":
-        return _numeric_kind(values, len(distinct))
+        return _numeric_kind(values, len(distinct), context)
     if held != "categorical":
         if parsing.looks_like_dates(values):
             return "date"
         numeric = pd.to_numeric(distinct.iloc[:1000], errors="coerce").notna()
         padded = distinct.iloc[:1000].astype(str).str.match(r"0\d").any()  # As postcodes are.
         if numeric.mean() > 0.6 and not padded and (held != "string" or len(distinct) > 10):
-            return _numeric_kind(parsing.numbers(values), len(distinct))
+            return _numeric_kind(parsing.numbers(values), len(distinct), context)
     _check_categories(values, distinct.astype(str), declared=held == "categorical")
     return "categorical"
 
 
-def _numeric_kind(values: pd.Series, distinct: int) -> str:
+def _numeric_kind(values: pd.Series, distinct: int, context: bool) -> str:
     x, n = values.to_numpy(np.float64), len(values)
     if (x == x.round()).all() and n >= 10:
         name = str(values.name)
         named = distinct > 20 and (_ID.search(name) or (_PERSONAL.search(name) and x.min() > 1e6))
-        if named or (values.dtype.kind in "iu" and distinct == n == np.ptp(x) + 1):
+        run = values.dtype.kind in "iu" and distinct == n == np.ptp(x) + 1
+        # A short run that starts elsewhere is more likely years or ages than a count of the rows.
+        if named or (run and not context and (x.min() in (0, 1) or n > 500 or _ID.search(name))):
             raise LeftOut("an identifier")
     return supports.kind(x)
 
@@ -153,40 +239,31 @@ def _check_categories(values: pd.Series, labels: pd.Series, declared: bool) -> N
         raise LeftOut(f"text with over {MOST_INFERRED_LABELS} different values")
 
 
-def _labels(values: pd.Series, kind: str) -> list[Any]:
-    if isinstance(values.dtype, pd.CategoricalDtype):
+def _describe_labels(column: Column, values: pd.Series) -> None:
+    categorical = isinstance(values.dtype, pd.CategoricalDtype)
+    if categorical:
         found = values.cat.remove_unused_categories().cat.categories.tolist()
     else:
         found = values.drop_duplicates().tolist()
         found = sorted(found, key=None if values.dtype.kind in "biuf" else parsing.key)
-    found = _plain(found)
-    if len(found) > (most := 2 if kind == "boolean" else MOST_LABELS):
-        raise ValueError(
-            f"The column {values.name!r} has {len(found)} different values, and a {kind} one may "
-            f"have {most}. Merge some, or give it another type."
-        )
-    return found
+    if len(found) > (most := 2 if column.kind == "boolean" else MOST_LABELS):
+        raise _too_many(column, len(found), most)
+    column.labels, column.step = list(map(dtypes.plain, found)), 1.0
+    column.ordered = getattr(values.dtype, "ordered", values.dtype.kind in "biuf")
+    held = values.cat.categories.dtype if categorical else values.dtype
+    column.reader = dtypes.reader_of(found) if held == np.dtype(object) else None
+    if categorical:
+        declared = values.cat.categories  # Unused ones too, unless they could be identifiers.
+        kept = len(declared) <= len(found) + 10 or isinstance(held, pd.IntervalDtype)
+        column.categories = list(map(dtypes.plain, declared if kept else found))
+        column.category_dtype = dtypes.name(held)
 
 
-def _plain(labels: Any) -> list[Any]:
-    """Return labels as JSON can hold them."""
-    return [label if isinstance(label, str | int | float) else str(label) for label in labels]
-
-
-def _describe_dates(column: Column, values: pd.Series, spelling: str | None) -> None:
-    if pd.api.types.infer_dtype(values) not in ("datetime64", "datetime", "date"):
-        column.spelling = parsing.spelling(values, spelling)
-        column.dtype = "object" if values.dtype.kind in "iuf" else column.dtype
-    zone = getattr(values.dtype, "tz", None)
-    column.zone = str(zone) if zone else "UTC" if "%z" in (column.spelling or "") else None
-    times = parsing.dates(values, column.spelling, None).to_numpy()
-    following = times + np.timedelta64(1, "D")
-    column.month_end = bool((following.astype("M8[M]") == following).all())
-    units = (unit for unit in ("M", "D", "s") if (times.astype(f"M8[{unit}]") == times).all())
-    column.unit = "M" if column.month_end else next(units, "ms")
-    counts = parsing.count_units(pd.Series(times), column.unit)
-    column.step = supports.common_divisor(counts - counts[0])
-    column.origin = float(counts[0] % column.step)
+def _too_many(column: Column, count: int, most: int) -> ValueError:
+    return ValueError(
+        f"The column {column.name!r} has {count} different values, and the type {column.kind} "
+        f"allows {most}. Merge some, or give it another type."
+    )
 
 
 def _order_labels(columns: list[Column], frame: pd.DataFrame) -> None:
@@ -195,7 +272,7 @@ def _order_labels(columns: list[Column], frame: pd.DataFrame) -> None:
     A label is an interval on a line, so neighbours should go with similar rows. This is Fisher's
     first discriminant, on the ranks of the other columns.
     """
-    loose = [c for c in columns if len(c.labels) > 2 and not c.ordered]
+    loose = [c for c in columns if len(c.labels) > 2 and not (c.ordered or c.kind == "ordinal")]
     known = [c for c in columns if len(c.labels) <= 2 or c.ordered][:256]
     if not loose or not known:
         return

@@ -14,6 +14,7 @@ _DATE = re.compile(
     r"(\w+,? )?(\d{1,2}[ .-]*[a-z]{3,9}|[a-z]{3,9}\.? \d{1,2})[ .,-]+\d{2,4}( .*)?",
     re.IGNORECASE,
 )
+_OFFSET = r":\d\d(?:\.\d+)? ?(?:Z|[+-]\d\d(?::?\d\d)?)$"
 _SHORT_YEARS = [f"%{a}{mark}%{b}{mark}%y" for a, b in ("dm", "md", "db") for mark in "/.- "]
 
 
@@ -28,7 +29,10 @@ def numbers(values: pd.Series) -> pd.Series:
     """Return a column as numbers, or raise ValueError naming its first value that is none."""
     if values.dtype.kind in "biuf":
         return values
-    found = pd.to_numeric(values.astype(object), errors="coerce")
+    objects = values.astype(object)
+    found = pd.to_numeric(objects, errors="coerce")
+    if found.hasnans and found.abs().max() >= 2**53:  # A gap must not round large integers.
+        found = pd.to_numeric(objects, errors="coerce", dtype_backend="numpy_nullable")
     if (bad := (found.isna() & values.notna()).to_numpy()).any():
         raise ValueError(
             f"The column {values.name!r} holds {values[bad].iloc[0]!r} in row {bad.argmax()} "
@@ -36,6 +40,11 @@ def numbers(values: pd.Series) -> pd.Series:
             "the column the type categorical."
         )
     return found
+
+
+def holds_dates(values: pd.Series) -> bool:
+    """Whether values are dates as such, and not as text."""
+    return pd.api.types.infer_dtype(values) in ("datetime64", "datetime", "date")
 
 
 def looks_like_dates(text: pd.Series) -> bool:
@@ -66,23 +75,26 @@ def spelling(values: pd.Series, likely: str | None = None) -> str:
     return first
 
 
-def dates(values: pd.Series, likely: str | None, zone: str | None) -> pd.Series:
-    """Return a column as times with no zone: in UTC, if they had one."""
-    if values.isna().all():
-        return pd.Series(pd.NaT, values.index, "M8[s]")
-    if pd.api.types.infer_dtype(values) not in ("datetime64", "datetime", "date"):
-        form = spelling(values, likely)
-        values = pd.to_datetime(values.astype("string").str.strip(), format=form, utc="%z" in form)
-    values = pd.to_datetime(values)
-    if values.dt.tz is None and zone:
-        values = values.dt.tz_localize(zone)
-    return values if values.dt.tz is None else values.dt.tz_convert(None)
-
-
-def count_units(times: pd.Series, unit: str) -> np.ndarray:
-    """Return the months, days or seconds since 1970, with NaN for missing times."""
-    counts = times.to_numpy().astype(f"M8[{unit}]").astype(np.int64)
-    return np.where(times.isna(), np.nan, counts)
+def times(values: pd.Series, likely: str | None) -> pd.Series:
+    """Return dates, none missing, as datetime64: in UTC if they are text or their zones differ."""
+    if isinstance(values.dtype, pd.CategoricalDtype):
+        values = values.astype(values.cat.categories.dtype)
+    if values.dtype.kind == "M":
+        return values
+    form, zones = None, []
+    if holds_dates(values):
+        zones = [getattr(value, "tzinfo", None) for value in values]
+        aware = np.array([zone is not None for zone in zones])
+    else:
+        form, values = spelling(values, likely), values.astype("string").str.strip()
+        aware = values.str.contains(_OFFSET).to_numpy(bool) | ("%z" in form)
+    if aware.any() and not aware.all():
+        raise ValueError(
+            f"The column {values.name!r} holds {values[aware].iloc[0]}, with a time zone, and "
+            f"{values[~aware].iloc[0]}, with none. Give one to all of its times, or to none."
+        )
+    found = pd.to_datetime(values, format=form, utc=bool(aware.any()))
+    return found.dt.tz_convert(zones[0]) if any(zones) and len(set(map(str, zones))) == 1 else found
 
 
 def _spellings(text: pd.Series) -> list[str]:

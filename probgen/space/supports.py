@@ -4,11 +4,14 @@ from typing import Any
 
 import numpy as np
 
+from probgen.space import ordinals
 from probgen.space.columns import Column
 
 MOST_DECIMALS = 6
 MOST_SPIKES = 3
 MOST_ROWS = 100_000
+# Up to here, float64 holds a whole number with digits to spare for the interval around it.
+MAX_WHOLE = 2**44
 
 
 def kind(x: np.ndarray) -> str:
@@ -22,11 +25,17 @@ def kind(x: np.ndarray) -> str:
     return "count" if (x == x.round()).all() else "positive"
 
 
-def describe(column: Column, x: np.ndarray, details: Any) -> None:
-    """Fill in a numeric column's support from its values."""
+def describe(column: Column, exact: np.ndarray, details: Any, *, may_close: bool) -> None:
+    """Fill in a numeric column's support from its values.
+
+    Args:
+        may_close: Whether it becomes ordinal if there is evidence that no other values occur.
+    """
+    x, precision = exact.astype(np.float64), np.float32 if exact.dtype == np.float32 else np.float64
+    _check_magnitude(column, x, precision)
     if column.kind == "bounded":
         column.low, column.high = details or (0.0, 1.0 if x.max() <= 1 else 100.0)
-    elif column.kind != "real":
+    elif column.kind not in ("real", "ordinal"):
         column.low = 0.0
     low, high = (-np.inf if column.low is None else column.low), column.high
     bad = (x < low) | (x > (np.inf if high is None else high))
@@ -36,13 +45,23 @@ def describe(column: Column, x: np.ndarray, details: Any) -> None:
             "Correct it, or give the column another type."
         )
     if details == "continuous":
-        column.dtype = column.dtype if "float" in column.dtype.lower() else "float64"
+        if exact.dtype.kind != "f":
+            column.dtype, column.storage = "float64", None
         return
+    if exact.dtype.kind in "iu" and column.kind != "bounded" and _is_far_from_zero(x):
+        column.origin, column.low = int(exact.min()), None
+        x = column.from_origin(exact)
     if x.min() == x.max():
         column.low = column.high = None
         column.kind = "real"
         return
-    column.step = _grid(x, np.float32 if column.dtype.lower() == "float32" else np.float64)
+    column.step = _grid(x, precision)
+    if column.kind == "ordinal" or (
+        may_close and not column.origin and ordinals.is_closed(x, column.step)
+    ):
+        column.kind, column.levels = "ordinal", np.unique(x).tolist()
+        column.step, column.low, column.high = column.step or 1.0, None, None
+        return
     if column.kind == "positive" and column.step and x.min() > 0:
         column.low = column.step
     x = x[:: len(x) // MOST_ROWS + 1] if column.step else x
@@ -59,9 +78,25 @@ def common_divisor(whole: np.ndarray) -> float:
     return float(np.gcd.reduce(distinct.astype(np.int64))) if usable else 1.0
 
 
+def _check_magnitude(column: Column, x: np.ndarray, precision: type[np.floating]) -> None:
+    """Refuse values whose variance, or whose draws, would leave the range of a float."""
+    size = np.abs(x).max()
+    if size > min(1e150, float(np.finfo(precision).max) / 1e4) or 0 < np.ptp(x) < 1e-150:
+        raise ValueError(
+            f"The column {column.name!r} holds numbers of size {size:g}, too near the limits of "
+            f"{precision.__name__} to be modelled. Rescale them, or make them missing."
+        )
+
+
+def _is_far_from_zero(x: np.ndarray) -> bool:
+    return bool(np.abs(x).max() > MAX_WHOLE and np.abs(x).min() > 8 * np.ptp(x))
+
+
 def _grid(x: np.ndarray, precision: type[np.floating]) -> float:
     """Return the coarsest step on which all the values lie, or else nearly all, or else 0."""
     slack, nearly = 4 * float(np.finfo(precision).eps), 0.0
+    if (x == x.round()).all() and np.abs(x).max() < min(MAX_WHOLE, 1 / slack):
+        return common_divisor(x)
     for decimals in range(MOST_DECIMALS + 1):
         scaled = x * 10**decimals
         if slack * np.abs(scaled).max() > 0.02:  # Any number would seem to lie on this grid.

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from probgen.space.arrays import column_names, select
+from probgen.space.arrays import select
 from probgen.space.columns import Column
 
 if TYPE_CHECKING:
@@ -21,11 +21,16 @@ class Table:
     left_out: dict[str, str] = field(default_factory=dict)
 
     @classmethod
-    def infer(cls, frame: "DataFrame", types: Any = None, *, plain: bool = False) -> Self:
-        """With `plain`, numbers are continuous unless `types` says otherwise."""
+    def infer(
+        cls, frame: "DataFrame", types: Any = None, *, plain: bool = False, context: bool = False
+    ) -> Self:
+        """With `plain`, numbers are continuous unless `types` says otherwise.
+
+        The columns of a `context` are only read, and never drawn.
+        """
         from probgen.space.inferring import infer  # It imports pandas.
 
-        return cls(*infer(frame.set_axis(column_names(frame) or [], axis=1), types, plain))
+        return cls(*infer(frame, types, plain=plain, context=context))
 
     @classmethod
     def from_json(cls, contents: dict[str, Any]) -> Self:
@@ -35,7 +40,7 @@ class Table:
         return asdict(self)
 
     @property
-    def names(self) -> list[str | int]:
+    def names(self) -> list[Any]:
         return [column.name for column in self.columns]
 
     def __str__(self) -> str:
@@ -57,11 +62,22 @@ class Table:
         """Return numbers as a DataFrame. Means, which are not draws, keep their fractions."""
         import pandas as pd
 
+        from probgen.space.dtypes import READERS
+
         def values(column: Column, numbers: np.ndarray) -> pd.Series:
-            fractional = not draws and column.kind not in ("categorical", "boolean", "date")
-            if fractional:
-                return pd.Series(numbers)
-            return column.values(numbers if draws else numbers.round())
+            if draws:
+                return column.values(numbers)
+            if levels := column.levels:
+                nearest = np.interp(numbers, levels, range(len(levels))).round().astype(int)
+                return column.values(np.take(levels, nearest))
+            if column.labels or column.unit or column.origin:
+                return column.values(numbers.round())
+            return pd.Series(numbers)
+
+        def name(column: Column) -> Any:
+            return (
+                READERS[column.name_reader](str(column.name)) if column.name_reader else column.name
+            )
 
         pairs: Sequence[Any] = list(zip(self.columns, x.T, strict=True))
-        return pd.DataFrame({column.name: values(column, numbers) for column, numbers in pairs})
+        return pd.DataFrame({name(column): values(column, numbers) for column, numbers in pairs})

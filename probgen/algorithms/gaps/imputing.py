@@ -176,8 +176,5 @@ def _filled(chain: Chain, frame: Any, x: Tensor) -> Any:
     drawn, result = pd.DataFrame(chain.space.write(x)), frame.copy()
     types = chain.space.table.columns if chain.space.table else [None] * len(names)
     for i, values in enumerate(select(frame, names, "x")):
-        if not (gaps := values.isna().to_numpy()).any():
-            continue
-        column = drawn.iloc[:, i].set_axis(frame.index)
-        result[values.name] = column if gaps.all() else merged(values, column, types[i])
+        result[values.name] = merged(values, drawn.iloc[:, i], types[i])
     return result
