@@ -12,7 +12,7 @@ import pyarrow as pa
 import pytest
 import torch
 from dateutil import tz
-from hypothesis import HealthCheck, event, given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import probgen
@@ -170,7 +170,6 @@ def test_a_column_of_any_dtype_is_refused_by_name_or_comes_back(kind, data, fami
     except ValueError as error:
         refusal = str(error)
     if refusal:
-        event(f"refused: {frame.it.dtype} {refusal[-150:]}")
         assert "'it'" in refusal
         assert kind not in ("text", "categorical", "dictionary")
         return
@@ -187,3 +186,143 @@ def test_a_column_of_any_dtype_is_refused_by_name_or_comes_back(kind, data, fami
     assert filled.notna().all(axis=None)
     present = np.flatnonzero(frame.it.notna())
     assert filled.it.iloc[present].tolist() == frame.it.iloc[present].tolist()
+
+
+STEPS = np.arange(100)
+NOON = pd.Timestamp("2024-03-01 12:00:00")
+HOURS = pd.Series(NOON + pd.to_timedelta(37 * STEPS, "min"))
+BERLIN_DAYS = pd.Series(pd.date_range("2024-03-01", periods=100, tz="Europe/Berlin"))
+CENTS = [Decimal(n).scaleb(-2) for n in range(-450, 450, 9)]
+EXACT = {
+    "large integers": pd.Series(2**60 + STEPS),
+    "the top of uint64": pd.Series([2**64 - 1 - n for n in range(100)], dtype="UInt64"),
+    "the bottom of int64": pd.Series([n - 2**63 for n in range(100)]),
+    "microseconds": pd.Series(NOON + pd.to_timedelta(5 * STEPS, "us")),
+    "nanoseconds": pd.Series(NOON + pd.to_timedelta(STEPS, "ns")),
+    "cut": pd.Series(pd.cut(STEPS, 3)),
+    "Int64 categories": pd.Series([1, 5, 2**60 + 1] * 9, dtype="Int64").astype("category"),
+    "ancient categories": pd.Series(["1800-01-01", "2000-01-01"] * 9)
+    .astype("datetime64[s, America/New_York]")
+    .astype("category"),
+    "Arrow timestamps": arrow(HOURS),
+    "object datetimes": HOURS.astype(object),
+    "decimals": pd.Series(CENTS),
+    "Arrow decimals": arrow(CENTS),
+    "Arrow dictionary": arrow(pa.array([*"bca"] * 9).dictionary_encode()),
+    "Sparse": pd.Series(STEPS * (STEPS % 3 == 0), dtype="Sparse[int64]"),
+    "local days": BERLIN_DAYS,
+    **{f"zone {i}": HOURS.dt.tz_localize(zone) for i, zone in enumerate(ZONES)},
+}
+
+
+@pytest.mark.parametrize("name", EXACT)
+def test_values_are_read_and_written_exactly(name):
+    frame = beside_numbers(EXACT[name])
+    back = round_trip(frame).it
+    assert back.dtype == frame.it.dtype
+    assert back.tolist() == frame.it.tolist()
+
+
+@pytest.mark.parametrize("name", EXACT)
+def test_imputing_changes_no_given_cell(name):
+    frame = beside_numbers(with_gaps(EXACT[name]))[::-1].set_axis([0] * len(EXACT[name]))
+    [filled] = small("VAE", frame).impute(frame, draws=1)
+    present = frame.it.notna().to_numpy()
+    assert filled.dtypes.equals(frame.dtypes)
+    assert filled.it.notna().all()
+    assert filled.it[present].tolist() == frame.it[present].tolist()
+
+
+@pytest.mark.parametrize(
+    ("trained", "given"),
+    [
+        (HOURS, with_gaps(arrow(HOURS))),
+        (BERLIN_DAYS, with_gaps(BERLIN_DAYS.dt.tz_convert("UTC"))),
+        (pd.Series([*"abc"] * 9), pd.Series(["a", None] * 9, dtype="category")),
+        (pd.Series([*"abc"] * 9), arrow(pa.array(["a", None] * 9).dictionary_encode())),
+        (pd.Series(STEPS % 9), with_gaps(arrow(STEPS % 9, pa.float32()))),
+        (pd.Series(STEPS / 7), arrow(pa.array(np.array([1.5, np.nan]), from_pandas=False))),
+    ],
+)
+def test_imputing_keeps_a_dtype_other_than_that_of_training(trained, given):
+    [filled] = small("VAE", beside_numbers(trained)).impute(beside_numbers(given), draws=1)
+    assert str(filled.it.dtype) == str(given.dtype)
+    assert not any(pd.isna(value) for value in filled.it.tolist())
+    assert filled.it[0] == given[0]
+
+
+def test_large_integers_in_a_context_stay_apart():
+    frame = beside_numbers(2**60 + STEPS)
+    contexts = small("VAE", frame[["x"]], frame[["it"]]).contexts
+    assert contexts.read(frame, 100).flatten().tolist() == STEPS.tolist()
+
+
+def test_only_a_spike_has_its_mass():
+    spike = 1_700_000_000
+    frame = pd.DataFrame({"it": np.r_[[spike] * 100, spike + np.arange(-100, 100)]})
+    codes = small("VAE", frame).space.codes
+    lower, _, upper = codes.bounds(spike + torch.arange(-70.0, 71, dtype=torch.float64)[:, None])
+    widths = (upper - lower).flatten()
+    assert (widths > 2).nonzero().flatten().tolist() == [70]
+    assert torch.allclose(lower[1:], upper[:-1], rtol=0, atol=1e-5)  # 1.7e9 has 2e-7 to a step.
+
+
+@pytest.mark.parametrize("zone", ["Europe/Berlin", "America/New_York"])
+def test_days_at_local_midnight_have_a_daily_grid(zone):
+    frame = beside_numbers(pd.date_range("2024-01-01", periods=365, tz=zone))
+    model = reloaded(small("VAE", frame))
+    assert str(model.types.columns[0]) == "date, to 1 day"
+    assert set(model.sample(500).it.dt.time) == {dt.time(0)}
+    elsewhere = frame.assign(it=frame.it.dt.tz_convert("Asia/Tokyo"))
+    assert torch.equal(model.space.read(elsewhere), model.space.read(frame))
+
+
+def test_arrows_float32_keeps_its_grid():
+    assert Table.infer(beside_numbers(arrow(STEPS * 0.37, pa.float32()))).columns[0].step == 0.37
+
+
+def test_a_draw_beyond_its_dtype_stays_on_the_grid():
+    [column] = Table.infer(pd.DataFrame({"it": np.arange(0, 251, 25, dtype=np.uint8)})).columns
+    assert column.values(np.array([25.0, 300.0])).tolist() == [25, 250]
+
+
+@pytest.mark.parametrize("as_text", [False, True])
+def test_mixed_offsets_are_read_as_instants(as_text):
+    text = ["2024-03-30T12:00:00+01:00", "2024-03-31T12:00:00+02:00", "2024-04-01T12:00:00Z"]
+    instants = list(map(dt.datetime.fromisoformat, text))
+    back = round_trip(beside_numbers(pd.Series(text if as_text else instants, dtype=object)))
+    assert list(map(pd.Timestamp, back.it)) == instants
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        [0.5, 1.0],
+        [1, 2.5],
+        pd.date_range("2024-01-01", periods=2),
+        pd.MultiIndex.from_tuples([("a", 1), ("a", 2)]),
+    ],
+)
+def test_column_names_keep_their_types(names):
+    frame = beside_numbers([1.5, None, 2.25] * 9).set_axis(pd.Index(names, dtype=object), axis=1)
+    model = reloaded(small("VAE", frame, types={names[0]: "real"}))
+    assert list(model.sample(2)) == list(model.impute(frame, draws=1)[0]) == list(names)
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        (pd.Series([0, 2**60, 2**60 + 1]), "past the 16 digits"),
+        (pd.Series([Decimal(1), 1 + Decimal("1e-20")]), "past the 16 digits"),
+        (pd.Series([0, 1e300]), "too near the limits of float64"),
+        (pd.Series([NOON, NOON.tz_localize("UTC")], dtype=object), "with a time zone"),
+        (pd.Series([NOON, pd.Timestamp.max]), "must lie from"),
+        (pd.Series([NOON + pd.Timedelta(n) for n in range(9)] + [NOON.replace(1970)]), "too close"),
+        (arrow([[1], [2]]), "holds lists"),
+        (pd.Series([frozenset("a"), frozenset("b")] * 9), "cannot hold its values exactly"),
+    ],
+)
+def test_what_cannot_be_held_is_refused_by_name_and_can_be_ignored(values, message):
+    with pytest.raises(ValueError, match=f"The column 'it'.*{message}"):
+        Table.infer(beside_numbers(values))
+    assert Table.infer(beside_numbers(values), {"it": "ignore"}).names == ["x"]

@@ -212,6 +212,92 @@ def test_repeated_notes_names_and_numbers_are_left_out_too():
     assert Table.infer(frame).names == ["x"]
 
 
+def test_years_and_words_that_only_look_personal_are_no_identifiers():
+    who = np.arange(120) % 24
+    frame = pd.DataFrame(
+        {
+            "year": np.arange(1900, 2020),
+            "tournament": [f"cup {i}" for i in who],
+            "TOURNAMENT": [f"cup {i}" for i in who],
+            "personal_income": 2_000_000 + 37 * who,
+            "customer_income": 2_000_000 + 37 * who,
+        }
+    )
+    names = ["surname", "firstName", "NAME", "Customer No", "phonenumber", "nameFirst", "user_2"]
+    private = dict.fromkeys(names, frame.tournament) | {"row": np.arange(120)}
+    assert Table.infer(frame.assign(**private)).names == list(frame)
+    assert Table.infer(pd.DataFrame({"year": range(1960, 2020)})).names == ["year"]
+
+
+def test_a_given_run_of_integers_is_kept():
+    given = pd.DataFrame({"week": range(1, 121), "colour": FRAME.colour})
+    assert small("VAE", FRAME[["carat"]], given).contexts.columns == ["week", "colour"]
+
+
+def test_a_type_goes_to_the_column_of_exactly_that_name():
+    frame = pd.DataFrame({"T": FRAME.carat, "t": FRAME.share, "Up": FRAME.claim})
+    assert Table.infer(frame, {"T": "ignore", "up": "ignore"}).names == ["t"]
+    with pytest.raises(ValueError, match="given for 't '"):
+        Table.infer(frame, {"t ": "ignore"})
+
+
+CLOSED = {
+    "scale": [1, 2, 3, 4, 5, 6, 7],
+    "region": [1, 2, 7, 9],
+    "dose": [10, 20, 30, 40, 50],
+    "item": [-99, 1, 2, 3, 4, 5],
+    "strength": [0.1, 0.2, 0.4, 0.8],
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_scales_codes_and_doses_are_drawn_only_as_values_that_occur(family, tmp_path):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({name: rng.choice(values, 300) for name, values in CLOSED.items()})
+    frame = frame.astype({"strength": np.float32, "scale": "Int8"})
+    model = small(family, frame)
+    fit(model, frame, steps=5)
+    model.save(tmp_path / "model")
+    model = probgen.load(tmp_path / "model")
+    assert {column.kind for column in model.types.columns} == {"ordinal"}
+    [filled] = model.impute(frame.mask(rng.random(frame.shape) < 0.3)[:60], draws=1)
+    for rows in (model.sample(2000), filled, model.sample(50, mean=True)):
+        assert all(set(rows[name]) <= set(frame[name]) for name in frame)
+    assert model.sample(2).dtypes.equals(frame.dtypes)
+    new = frame[:3].assign(dose=[10, 23, 60], strength=0.1)
+    with pytest.warns(UserWarning, match="holds 23 in column 'dose', which is ordinal"):
+        assert model.elbo(new).value.isinf().tolist() == [False, True, True]
+
+
+def test_an_ordinal_columns_masses_are_the_chances_of_its_samples():
+    frame = pd.DataFrame({"item": [-99, 1, 2, 2, 5, 5, 5] * 9})
+    model = small("VAE", frame, types={"item": "ordinal"})
+    fit(model, frame, steps=100)
+    estimate = model.log_likelihood(pd.DataFrame({"item": [-99, 1, 2, 5]}))
+    mass = estimate.value.exp()
+    drawn = model.sample(20_000).to_numpy() == [-99, 1, 2, 5]
+    assert_mean(drawn, mass, slack=5 * mass * estimate.stderr)
+
+
+def test_declared_ordinal_labels_keep_their_order():
+    frame = FRAME[["grade", "carat"]].assign(grade=FRAME.grade.cat.as_unordered())
+    assert Table.infer(frame, {"grade": "ordinal"}).columns[0].labels == ["poor", "fair", "good"]
+    with pytest.raises(ValueError, match="'colour' is to be ordinal, but its values have no order"):
+        Table.infer(FRAME, {"colour": "ordinal"})
+
+
+@pytest.mark.parametrize("n", [8, 30, 100, 300, 3000])
+def test_open_sets_of_values_are_not_taken_for_ordinal(n):
+    rng = np.random.default_rng(0)
+    columns = [rng.poisson(rate, n) for rate in np.geomspace(0.05, 12, 100)]
+    columns += [np.where(rng.random(n) < 0.1, -99, counts) for counts in columns]
+    columns += [rng.normal(5, scale, n).round() for scale in np.geomspace(1, 5, 50)]
+    columns += [np.resize(rng.normal(70, 10, 5).round(1), n), np.resize([2019, 2020, 2021], n)]
+    table = Table.infer(pd.DataFrame(dict(enumerate(columns))))
+    # The test of closure has a level, so a column may pass by chance: one in a hundred at most.
+    assert sum(column.kind == "ordinal" for column in table.columns) <= len(columns) / 100
+
+
 def test_a_model_built_from_a_shape_keeps_every_column():
     model = probgen.VAE((2,))
     fit(model, FRAME[["id", "colour"]], steps=1)

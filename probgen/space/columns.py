@@ -125,7 +125,7 @@ class Column:
         numbers = np.floor(numbers.astype(float))
         below, above = numbers <= float(low), numbers >= float(high)
         inside = np.where(below | above, 0, numbers)
-        found = (np.frompyfunc(int, 1, 1)(inside) + origin if origin else inside).astype(dtype)
+        found = np.array([int(x) + origin for x in inside] if origin else inside, dtype)
         found[below], found[above] = low + origin, high + origin
         return found
 

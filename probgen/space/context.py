@@ -154,6 +154,9 @@ def infer_table(context: Any, types: Any = None) -> Table | None:
         else _frame(context, [getattr(context, "name", None) or "context"])
     )
     plain = all(kind.kind in "biuf" for kind in frame.dtypes) and frame.notna().all(axis=None)
+    # Integers that float64 would round are counted from an origin, which a table keeps.
+    integers = (values for _, values in frame.items() if values.dtype.kind in "iu")
+    plain = plain and all((abs(values.to_numpy(float)) < 2**53).all() for values in integers)
     return None if plain and not types else Table.infer(frame, types, context=True)
 
 

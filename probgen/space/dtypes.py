@@ -37,6 +37,8 @@ _NULLABLE = {pa.bool_(): pd.BooleanDtype()} | {
 
 def plain(value: Any) -> Any:
     """Return a number or a string as it is, and anything else as its text."""
+    if isinstance(value, pd.Timestamp) and (value.utcoffset() or dt.timedelta()).seconds % 60:
+        value = value.tz_convert("UTC")  # pandas cannot read the offset of a local mean time.
     value = value.item() if isinstance(value, np.number | np.bool_) else value
     return value if isinstance(value, str | int | float) else str(value)
 
@@ -51,7 +53,7 @@ def from_plain(values: Iterable[Any], dtype: Any, reader: str | None) -> pd.Seri
     if isinstance(dtype, pd.IntervalDtype):
         ends = zip(*(text[1:-1].split(", ") for text in values), strict=True)
         left, right = (from_plain(end, dtype.subtype, None) for end in ends)
-        return pd.Series(pd.arrays.IntervalArray.from_arrays(left, right, dtype.closed))  # type: ignore[attr-defined]
+        return pd.Series(pd.arrays.IntervalArray.from_arrays(left, right, dtype.closed))
     read = READERS[reader] if reader else lambda value: value
     return pd.Series([read(value) for value in values], dtype=object).astype(dtype)
 
@@ -61,7 +63,7 @@ def name(dtype: Any) -> str:
     if isinstance(dtype, pd.ArrowDtype):
         return f"Arrow[{pa.schema({'': dtype.pyarrow_dtype}).serialize().to_pybytes().hex()}]"
     if isinstance(dtype, pd.SparseDtype):
-        return f"Sparse[{dtype.subtype}; {json.dumps(plain(dtype.fill_value))}]"  # type: ignore[attr-defined]
+        return f"Sparse[{dtype.subtype}; {json.dumps(plain(dtype.fill_value))}]"
     if isinstance(dtype, pd.DatetimeTZDtype):
         return f"datetime64[{dtype.unit}, {zone_name(dtype.tz)}]"
     if str(dtype) == "string" and dtype != pd.StringDtype():
@@ -79,7 +81,7 @@ def parse(text: str) -> Any:
         return pd.SparseDtype(subtype, json.loads(fill))
     if kind == "datetime64" and ", " in details:
         unit, where = details.split(", ", 1)
-        return pd.DatetimeTZDtype(unit, zone(where))  # type: ignore[arg-type]
+        return pd.DatetimeTZDtype(unit, zone(where))  # type: ignore[call-overload]
     # Before pandas 3, text is held as objects.
     return pd.Series(dtype=str).dtype if text == "str" else pd.api.types.pandas_dtype(text)
 
@@ -95,7 +97,7 @@ def zone_name(tz: dt.tzinfo) -> str:
 def zone(text: str) -> Any:
     """Undo `zone_name`."""
     if match := re.fullmatch(r"(dateutil/)?([+-]\d\d:\d\d)", text):
-        from dateutil.tz import tzoffset
+        from dateutil.tz import tzoffset  # type: ignore[import-untyped]
 
         offset: Any = dt.datetime.strptime(match[2], "%z").utcoffset()
         return tzoffset(None, offset) if match[1] else dt.timezone(offset)
@@ -110,7 +112,8 @@ def unwrapped(values: pd.Series) -> pd.Series:
         found = _from_arrow(pa.table({"": values.array})[0].combine_chunks())
     else:
         return values
-    return found.set_axis(values.index).rename(values.name)
+    found.index, found.name = values.index, values.name
+    return found
 
 
 def wrapped(values: pd.Series, dtype: Any) -> pd.Series:
@@ -125,7 +128,7 @@ def wrapped(values: pd.Series, dtype: Any) -> pd.Series:
         array = pa.array([digits.quantize(v, step) for v in inside], kind)
     else:
         array = pa.array(values).cast(kind)
-    return pd.Series(pd.arrays.ArrowExtensionArray(array), values.index)  # type: ignore[attr-defined]
+    return pd.Series(pd.arrays.ArrowExtensionArray(array), values.index)
 
 
 def _from_arrow(array: Any) -> pd.Series:

@@ -176,5 +176,6 @@ def _filled(chain: Chain, frame: Any, x: Tensor) -> Any:
     drawn, result = pd.DataFrame(chain.space.write(x)), frame.copy()
     types = chain.space.table.columns if chain.space.table else [None] * len(names)
     for i, values in enumerate(select(frame, names, "x")):
-        result[values.name] = merged(values, drawn.iloc[:, i], types[i])
+        if (column := merged(values, drawn.iloc[:, i], types[i])) is not values:
+            result[values.name] = column
     return result
