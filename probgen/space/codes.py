@@ -150,11 +150,12 @@ class Codes(KeepsPrecision):
         """Replace each ordinal value by its rank, or by -1 if it is none of its column's levels."""
         if not len(self.ordinal):
             return x
-        cells = x[..., self.ordinal].double()
+        x = x.double()
+        cells = x[..., self.ordinal]
         flat = cells.reshape(-1, len(self.ordinal)).T.contiguous()
         rank = torch.searchsorted((self.levels[:, 1:] + self.levels[:, :-1]) / 2, flat)
         near = (flat - self.levels.gather(1, rank)).abs() <= self.tolerance.gather(1, rank)
-        ranks = torch.where(near, rank, -1).T.reshape(cells.shape).to(x.dtype)
+        ranks = torch.where(near, rank, -1).T.reshape(cells.shape).double()
         return x.index_copy(-1, self.ordinal, ranks.masked_fill(cells.isnan(), math.nan))
 
     def _at_ranks(self, y: Tensor) -> Tensor:

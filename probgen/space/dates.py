@@ -16,7 +16,7 @@ def describe(column: Column, values: pd.Series, spelling: str | None) -> None:
         column.spelling = parsing.spelling(values, spelling)
         if values.dtype.kind in "iuf":
             column.dtype, column.storage = "object", None
-    elif values.dtype == object and any(hasattr(value, "hour") for value in values):
+    elif values.dtype == object and not parsing.holds_days(values):
         column.reader = "Timestamp"
     found = parsing.times(values, column.spelling)
     column.zone = found.dt.tz and dtypes.zone_name(found.dt.tz)

@@ -49,6 +49,7 @@ def _check_comes_back(column: Column, values: pd.Series, dtype: Any) -> None:
     exact = column.labels or (column.levels and values.dtype.kind in "iu")
     some = values.drop_duplicates() if exact else values.iloc[:1]
     back = column.values(column.numbers(some))
+    back.array.take([0])  # pandas cannot index every Arrow type, and `impute` has to.
     if (column.storage and back.dtype != dtype) or (
         exact and dtypes.unwrapped(back).tolist() != some.tolist()
     ):
@@ -63,7 +64,7 @@ def _describe_numbers(column: Column, values: pd.Series, details: Any, *, may_cl
         )
     x, present = parsing.numbers(values).dropna(), values.dropna()
     held = pd.api.types.infer_dtype(present)
-    if held == "integer":  # A gap among objects has made floats of them.
+    if held in ("integer", "string"):  # A gap among objects has made floats of them.
         x = parsing.numbers(present)
     exact: np.ndarray = x.to_numpy(getattr(x.dtype, "numpy_dtype", None))
     if not np.isfinite(exact).all():

@@ -11,6 +11,7 @@ import re
 from collections.abc import Callable, Iterable
 from decimal import Context, Decimal
 from typing import Any
+from zoneinfo import ZoneInfo
 
 import numpy as np
 import pandas as pd
@@ -90,8 +91,10 @@ def zone_name(tz: dt.tzinfo) -> str:
     """Return a zone's IANA name or its offset, which mean the same on any machine."""
     offset = tz.utcoffset(None)
     text = pa.lib.tzinfo_to_string(tz if offset is None else dt.timezone(offset))
-    prefix = "dateutil/" * type(tz).__module__.startswith("dateutil")
-    return prefix + text.rpartition("zoneinfo/")[2]
+    # pandas tells zones apart by their library too.
+    library = type(tz).__module__.partition(".")[0]
+    named = library == "dateutil" or (library == "zoneinfo" and offset is None)
+    return f"{library}/" * named + text.rpartition("zoneinfo/")[2]
 
 
 def zone(text: str) -> Any:
@@ -101,6 +104,8 @@ def zone(text: str) -> Any:
 
         offset: Any = dt.datetime.strptime(match[2], "%z").utcoffset()
         return tzoffset(None, offset) if match[1] else dt.timezone(offset)
+    if text.startswith("zoneinfo/"):
+        return ZoneInfo(text.removeprefix("zoneinfo/"))
     return pd.DatetimeTZDtype(tz=text).tz
 
 

@@ -57,7 +57,7 @@ def _as_written(times: pd.Series, values: pd.Series, column: Column) -> pd.Serie
     if not parsing.holds_dates(values):
         form = parsing.spelling(values, column.spelling)
         return times.astype(str) if form == "ISO8601" else times.dt.strftime(form)
-    if pd.api.types.infer_dtype(values) == "date":
+    if parsing.holds_days(values):
         return times.dt.date
     zone = parsing.times(values.dropna(), None).dt.tz
     if times.dt.tz is None:  # The model reads times with a zone in UTC.

@@ -47,6 +47,11 @@ def holds_dates(values: pd.Series) -> bool:
     return pd.api.types.infer_dtype(values) in ("datetime64", "datetime", "date")
 
 
+def holds_days(values: pd.Series) -> bool:
+    """Whether dates are all `datetime.date` objects, which have no time of day."""
+    return values.dtype == object and not any(hasattr(value, "hour") for value in values.dropna())
+
+
 def looks_like_dates(text: pd.Series) -> bool:
     some = [str(value).strip() for value in text.iloc[:200]]
     shaped = [value for value in some if _DATE.fullmatch(value)]
