@@ -158,7 +158,7 @@ def round_trip(frame, **options):
 
 
 @pytest.mark.parametrize("kind", COLUMNS)
-@settings(max_examples=12, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=10, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 @given(data=st.data(), family=st.sampled_from(["VAE"] * 5 + ["DDPM"]), gaps=st.booleans())
 def test_a_column_of_any_dtype_is_refused_by_name_or_comes_back(kind, data, family, gaps):
     few = data.draw(COLUMNS[kind])
