@@ -4,6 +4,7 @@ import sys
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
 from click.testing import CliRunner
@@ -181,3 +182,22 @@ def test_help_does_not_import_torch():
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "--max-seconds" in result.stdout
     assert "torch" not in result.stderr
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet", "xlsx"])
+def test_samples_of_any_dtype_are_written_and_score(suffix):
+    rng = np.random.default_rng(0)
+    days = pd.date_range("2024-01-01", periods=3, tz="Europe/Berlin")
+    coded = pa.array(rng.choice(["x", "y"], 60)).dictionary_encode()
+    frame = {
+        "band": pd.cut(rng.normal(size=60), 3),
+        "sparse": pd.arrays.SparseArray(rng.normal(size=60)),
+        "day": pd.Categorical(days[rng.integers(3, size=60)]),
+        "coded": pd.arrays.ArrowExtensionArray(coded),
+    }
+    probgen.VAE.from_data(pd.DataFrame(frame)).save("model")
+    run(f"sample model -n 9 --out drawn.{suffix} --seed 0")
+    run(f"score model drawn.{suffix} --out scores.csv --seed 0")
+    model = probgen.load("model")
+    expected = model.log_likelihood(model.sample(9, seed=0), seed=0).value.numpy()
+    assert pd.read_csv("scores.csv").log_likelihood.to_numpy() == pytest.approx(expected)

@@ -164,3 +164,10 @@ def test_a_series_is_one_row_matched_by_name():
 def test_whole_numbers_far_from_zero_are_not_taken_for_labels():
     with pytest.raises(ValueError, match="context_dim=1"):
         probgen.VAE.from_data(torch.randn(54, 1), context=torch.arange(43, 97))
+
+
+def test_a_large_constant_is_told_from_its_neighbours():
+    x = torch.stack([torch.randn(30).double(), torch.full((30,), 1.7e9).double()], 1)
+    model, near = probgen.VAE.from_data(x), x[:2] + torch.tensor([[0, 0], [0, 1]])
+    with pytest.warns(UserWarning, match="was constant"):
+        assert model.elbo(near).value.isneginf().tolist() == [False, True]

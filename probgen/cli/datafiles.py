@@ -11,6 +11,7 @@ import pandas as pd
 from probgen.algorithms import files
 from probgen.cli import cells, images, sheets
 from probgen.cli.sheets import Hints
+from probgen.space import dtypes
 from probgen.space.pictures import tiled
 
 TEXT = {".csv": ",", ".tsv": "\t", ".txt": "\t"}
@@ -119,7 +120,16 @@ def write(path: Path, rows: Rows) -> None:
             _write_table(file, suffix, named.rename(columns=str))
 
 
+def _ordinary(values: pd.Series) -> pd.Series:
+    """Return a column in a dtype that every format takes. Intervals and such become text."""
+    values = dtypes.unwrapped(values)
+    if isinstance(values.dtype, pd.CategoricalDtype):
+        return values.cat.rename_categories(dtypes.plain)
+    return values.astype("string") if isinstance(values.dtype, pd.IntervalDtype) else values
+
+
 def _write_table(file: BinaryIO, suffix: str, frame: pd.DataFrame) -> None:
+    frame = pd.DataFrame({name: _ordinary(values) for name, values in frame.items()})
     if suffix == ".parquet":
         mixed = (name for name, v in frame.items() if "mixed" in pd.api.types.infer_dtype(v))
         return frame.astype(dict.fromkeys(mixed, "string")).to_parquet(file, index=False)

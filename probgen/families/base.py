@@ -67,7 +67,7 @@ class Family(Chain):
                 are covariates, unless `classes` or `context_dim` says otherwise. Text is labels.
             types: Overrides the inferred types of a DataFrame's columns, by name or all at once:
                 "real", "continuous", "positive", "count", "bounded:LOW:HIGH", "boolean",
-                "categorical", "date", "date:FORMAT" or "ignore".
+                "ordinal", "categorical", "date", "date:FORMAT" or "ignore".
             options: Any of the constructor's.
         """
         table, given = _tables(data, context, types, options)

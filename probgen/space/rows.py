@@ -224,6 +224,11 @@ class RowSpace(nn.Module):
         return log_prob.masked_fill(broken, -math.inf)
 
     def off_constants(self, x: Tensor) -> Tensor:
-        """Mark the cells of x that should hold a constant and, even in float32, do not."""
-        units = self.units
-        return (units.scale == 0) & (self.coded(x, 0.5).float() != units.shift.float()) & ~x.isnan()
+        """Mark the cells of x that should hold a constant and do not, by more than rounding."""
+        units, coded = self.units, self.coded(x, 0.5).double()
+        same = ((coded - units.shift).abs() <= 1e-13 * units.shift.abs()) | (
+            coded == units.shift.float()
+        )
+        if units.dtype(x) == torch.float32:  # The constant may itself have been rounded.
+            same = same | (coded.float() == units.shift.float())
+        return (units.scale == 0) & ~same & ~x.isnan()
