@@ -26,6 +26,7 @@ class Filler:
     def __init__(self, chain: Chain, sample: Sample, context: Tensor | None) -> None:
         check_fillable(chain, "be trained on")
         self.chain = chain
+        self.jitter = 0 if context is None else JITTER * context.double().cpu().std(0, correction=0)
         with seeded(0):
             some = torch.randperm(len(sample.x), device="cpu")[:MOST_ROWS]
             sample = sample.take(some)
@@ -56,9 +57,7 @@ class Filler:
         if context is None:
             return rows
         given = context.double().cpu()
-        return torch.cat(
-            [rows, given + JITTER * given.std(0).nan_to_num(0) * torch.randn_like(given)], 1
-        )
+        return torch.cat([rows, given + self.jitter * torch.randn_like(given)], 1)
 
     def _standard(self, rows: Tensor) -> Tensor:
         return ((rows - self.centre) / self.scale)[:, self.free]
