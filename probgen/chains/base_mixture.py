@@ -35,7 +35,7 @@ class BaseMixture(KeepsPrecision):
 
     def forward(self, x_t: Tensor, context: Tensor | None, at: Blend) -> Tensor:
         mixture = self.get(x_t.dtype)
-        if context is None:
+        if context is None or not len(self.slopes):
             return mixture.denoise(x_t, at)
         shift = context.to(x_t) @ self.slopes.to(x_t)
         centred = (x_t - at.signal * shift).to(x_t.dtype)

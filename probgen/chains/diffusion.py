@@ -311,7 +311,8 @@ class DiffusionChain(Chain):
         output = found[0]
         if self.base.fitted:
             exact = self.base(x_t, context, at)
-            if context is not None and self.guidable:  # A withheld context is all zeros.
+            # A withheld context is all zeros.
+            if context is not None and self.guidable and len(self.base.slopes):
                 exact = exact * (context != 0).any(-1, keepdim=True)
             output = output + exact
         return output, (found[1] + 1) / 2 if learned else None

@@ -67,7 +67,7 @@ class Run:
         # A check costs about a third of a step per batch of rows, so this keeps checks to 2 to 4%.
         self.interval = max(128, 16 * len(held_out[0]) // batch_size)
         self.epoch = rows[0] / batch_size
-        self.penalty = PENALTY * math.sqrt(self.chain.space.units.dim) / rows[1]
+        self.penalty = objective.in_nats * PENALTY * math.sqrt(self.chain.space.units.dim) / rows[1]
         objective.adapt(batch_size // team.size)
         self.plan()
 
