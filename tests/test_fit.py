@@ -28,7 +28,7 @@ def test_with_no_options_it_stops_by_itself_near_the_true_density(family):
     history = fit(model, correlated(3000))
     assert history.stopped == "converged"
     # A later check has to win by a margin, which 300 held-out rows make small.
-    assert history.best_loss < min(history.validation_loss) + 0.04
+    assert history.best_loss < min(history.validation_loss) + 0.003
     gaps = model.elbo(fresh).value.numpy() - stats.multivariate_normal([10, -3], COVARIANCE).logpdf(
         fresh
     )

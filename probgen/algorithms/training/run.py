@@ -25,9 +25,10 @@ from probgen.seeding import seeded
 MOST_SKIPPED = 50
 # Losses are fetched from the device once in this many steps.
 TALLY_EVERY = 16
-# Among many checks on few rows, one wins by luck. So training e times as long has to gain this
-# many nats, times the root of the number of cells, over all the held-out rows together.
-PENALTY = 1.0
+# Among many checks on few rows, an overfitted one wins by luck. So training e times as long has to
+# gain a nat, times the root of the number of cells, over all the held-out rows together. That
+# fades out beyond this many rows, among which some will show the overfitting.
+FEW_ROWS = 20
 
 
 class Run:
@@ -67,7 +68,8 @@ class Run:
         # A check costs about a third of a step per batch of rows, so this keeps checks to 2 to 4%.
         self.interval = max(128, 16 * len(held_out[0]) // batch_size)
         self.epoch = rows[0] / batch_size
-        self.penalty = objective.in_nats * PENALTY * math.sqrt(self.chain.space.units.dim) / rows[1]
+        nats = objective.in_nats * math.sqrt(self.chain.space.units.dim)
+        self.penalty = nats / rows[1] / (1 + rows[1] / FEW_ROWS)
         objective.adapt(batch_size // team.size)
         self.plan()
 

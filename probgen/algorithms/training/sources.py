@@ -37,7 +37,7 @@ from probgen.space.arrays import (
 Rows = tuple[Any, Tensor | None]  # Data, as a tensor or a VAE's `Region`, and contexts.
 Transform = Callable[[Tensor], Any]
 
-MIN_RESAMPLED = 2048  # Rows that stand for a weighted source.
+MIN_RESAMPLED = 2048  # Rows that stand for a weighted or transformed source.
 # Up to this many float32 numbers are mapped once and kept. Larger data are read batch by batch.
 MOST_MAPPED = 1 << 26
 # Rows with gaps are completed several times over, up to about this many in all.
@@ -175,8 +175,9 @@ class ArraySource(Source):
             self.fills = filler(self.x[holed], take(self.context, holed), copies)
 
     def gather(self, most: float = math.inf) -> Rows:
-        index, weights = self.index, self._unequal_weights()
-        if weights is None:
+        index, weights = self.index, self.weights[self.index]
+        # A few rows go through a transform several times, since it may be random.
+        if np.ptp(weights) == 0 and (self.transform is None or len(index) >= MIN_RESAMPLED):
             return Source.gather(self._at_most(most))
         size = int(min(most, max(len(index), MIN_RESAMPLED)))
         return Source.gather(self._subset(index[resampled(weights, size, 0.5)]))
