@@ -82,8 +82,8 @@ def use_every_feature(family, kind, device, folder):
             assert not torch.equal(weights(model), before)
 
     for options in (
+        {"data": x, "context": context, "checkpoint": folder, "steps": 1},
         {"data": x, "context": context, "checkpoint": folder},
-        {"data": x, "context": context, "checkpoint": folder, "steps": 3},
         {"data": x.to(device), "context": context, "transform": lambda rows: rows},
         {"data": x, "context": context, "loss": Trace_ELBO()},
         {"data": DataLoader(TensorDataset(x, context), 4)},
