@@ -1,10 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# The package allows 2.11 to 2.14. This is the release that the set-up and CI use.
-TORCH := torch==2.13.0
+# The release that the set-up and CI use.
+TORCH := torch==2.16.0
 
-.PHONY: setup demo test test-arviz lint site wheel claims claims-long mutate benchmark cuda
+.PHONY: setup demo test lint site wheel claims claims-long mutate benchmark cuda
 
 setup: $(VENV)/.installed
 
@@ -17,10 +17,7 @@ demo: setup
 	$(BIN)/python inference/demo.py
 
 test: setup
-	$(BIN)/python -m pytest
-
-test-arviz:
-	.ci/arviz
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --dist worksteal
 
 site: setup
 	$(BIN)/mkdocs build --strict --quiet

@@ -143,7 +143,7 @@ def test_seeds_repeat_exactly_and_leave_torch_as_it_was(family, shape):
         yield model.log_likelihood(x[:4], samples=64, seed=0).value
         yield model.impute(holed, draws=2, seed=0)
 
-    assert all(map(torch.equal, results(), results()))
+    assert all(map(torch.equal, results(), results(), strict=True))
     assert torch.equal(torch.cuda.get_rng_state(), state)
     assert not torch.are_deterministic_algorithms_enabled()
     assert torch.backends.cudnn.allow_tf32

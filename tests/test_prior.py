@@ -96,7 +96,7 @@ def test_svi_trains_the_users_parameters_and_leaves_the_priors(family, guide):
     svi = SVI(model, guide(model), pyro.optim.Adam({}), loss)
     assert all(abs(svi.step()) < float("inf") for _ in range(3))
     assert pyro.param("centre") != 0
-    assert all(map(torch.equal, before, [weights(first), weights(second)]))
+    assert all(map(torch.equal, before, [weights(first), weights(second)], strict=True))
     fit(first, X, steps=2)
     assert not torch.equal(weights(first), before[0])
 

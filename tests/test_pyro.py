@@ -73,7 +73,7 @@ def test_stock_svi_trains_with_particles_minibatches_and_labels(family, model, g
     after = net.elbo(x, labels, samples=32)
     error = torch.cat([before.stderr, after.stderr]).norm()
     assert (after.value - before.value).sum() > 5 * error
-    assert not any(map(torch.equal, net.parameters(), start.parameters()))
+    assert not any(map(torch.equal, net.parameters(), start.parameters(), strict=True))
 
 
 @pytest.mark.parametrize(("family", "model", "guide"), [*PAIRS, ("DDPM", "model", "forward_guide")])
@@ -145,7 +145,7 @@ def test_training_survives_clearing_the_store_and_leaves_frozen_weights_alone():
     for _ in range(2):
         before = [p.clone() for p in vae.decoder.parameters()]
         train(vae, x)
-        assert not any(map(torch.equal, before, vae.decoder.parameters()))
+        assert not any(map(torch.equal, before, vae.decoder.parameters(), strict=True))
         pyro.clear_param_store()
     assert torch.equal(weights(vae.encoder), encoder)
 

@@ -138,5 +138,5 @@ def test_asking_a_model_never_changes_it():
         assert ask(x).mean.requires_grad
     assert torch.equal(ddpm.predict_noise(x, 5), ddpm.predict_noise(x, 5))
     after = [v for model in (vae, ddpm) for v in model.state_dict().values()]
-    assert all(map(torch.equal, before, after))
+    assert all(map(torch.equal, before, after, strict=True))
     assert vae.training

@@ -85,7 +85,7 @@ def test_refitting_lowers_the_bound_of_other_images_and_changes_no_weight():
     model.refit_variances(x[:100])
     gains = model.elbo(x[100:], seed=0).value - before.elbo(x[100:], seed=0).value
     assert gains.mean() > 5 * gains.std() / 10
-    assert all(map(torch.equal, model.parameters(), before.parameters()))
+    assert all(map(torch.equal, model.parameters(), before.parameters(), strict=True))
 
 
 @pytest.mark.parametrize("samples", [1, 2])

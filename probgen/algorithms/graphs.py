@@ -97,7 +97,7 @@ class _Captured:
             start.restore()
             graph = _Graph(self.step, inputs, self.device)
             replayed = graph(inputs)
-            if not all(map(_agree, [*replayed, *state], [*outputs, *end.values])):
+            if not all(map(_agree, [*replayed, *state], [*outputs, *end.values], strict=True)):
                 raise Uncapturable("its replay differs from the plain step")
             self.graphs[key] = graph
             _log.debug("A step runs as a CUDA graph.")
@@ -108,7 +108,7 @@ class _Captured:
             end.restore()
         return outputs
 
-    def _check(self, waits: list[str], host: "_HostState") -> None:
+    def _check(self, waits: list[str], host: _HostState) -> None:
         if waits:
             raise Uncapturable(f"it waits for the device at {waits[0]}")
         if _has_hooks(self.networks):

@@ -23,7 +23,7 @@ class Team(NamedTuple):
     def leads(self) -> bool:
         return self.rank == 0
 
-    def on(self, device: torch.device) -> "Team":
+    def on(self, device: torch.device) -> Team:
         """Return the team for tensors on a device: by NCCL, if each member has a GPU of its own."""
         if self.size == 1 or distributed.get_backend() != "gloo":
             return self

@@ -39,7 +39,7 @@ class Steps:
         self.waiting: dict[int, Tensor] = {}
         self.ready: dict[int, TorchDistribution] = {}
 
-    def below(self, t: int, x_t: Tensor) -> "Deferred":
+    def below(self, t: int, x_t: Tensor) -> Deferred:
         """Return p(x_{t-1} | x_t)."""
         batch = x_t.shape[: x_t.ndim - len(self.event_shape)]
         if self.batch:
@@ -59,7 +59,9 @@ class Steps:
                 at = torch.tensor(steps, device=states.device).view(-1, *[1] * len(batch))
                 means, scales = self.moments(states, at)
                 self.ready |= zip(
-                    steps, map(self.normal, means.unbind(), scales.unbind()), strict=True
+                    steps,
+                    map(self.normal, means.unbind(), scales.unbind(), strict=True),
+                    strict=True,
                 )
         return self.ready[t]
 

@@ -165,14 +165,14 @@ class DiffusionChain(Chain):
         step = self.try_step(x, t, eps, context)
         return self.excess(step) + self.space.units.dim * step.at.constant.reshape(t.shape)
 
-    def try_step(self, x: Tensor, t: Tensor, eps: Tensor, context: Tensor | None) -> "Trial":
+    def try_step(self, x: Tensor, t: Tensor, eps: Tensor, context: Tensor | None) -> Trial:
         """Noise rows x to steps t, and call the network there."""
         at = self.at(t)
         x_t = torch.addcmul(at.signal * x, at.noise, eps)
         target = torch.addcmul(at.p * x, at.q, eps)
         return Trial(x, t, at, x_t, target, *self.outputs(x_t, t, context, at.blend))
 
-    def excess(self, step: "Trial") -> Tensor:
+    def excess(self, step: Trial) -> Tensor:
         """Return a step's cost less the table's constant: all that the network can change."""
         x, t, at, x_t, target, output, share = step
         output = self.clipped(output, x_t, at.blend)
@@ -196,11 +196,11 @@ class DiffusionChain(Chain):
         mean, scale = torch.where(cells, moments[0], x), torch.where(cells, moments[1], 1)
         return torch.where(first, -log_likelihood(self.space, x, mean, scale.log()), cost)
 
-    def noise_error(self, step: "Trial") -> Tensor:
+    def noise_error(self, step: Trial) -> Tensor:
         """Return ||eps - predicted eps||^2 per row, without clipping."""
         return self.sum_cells((step.at.signal / step.at.det * (step.output - step.target)).square())
 
-    def hybrid_cost(self, step: "Trial") -> Tensor:
+    def hybrid_cost(self, step: Trial) -> Tensor:
         """Return the noise error, plus a little of the bound that trains only the variance."""
         variance_only = self.excess(step._replace(output=step.output.detach()))
         return self.noise_error(step) + HYBRID_WEIGHT * self.depth * variance_only

@@ -7,6 +7,9 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import pandas as pd
+lazy import pyarrow.parquet
+lazy from bs4 import UnicodeDammit
+lazy from openpyxl.utils.exceptions import IllegalCharacterError
 
 from probgen.algorithms import files
 from probgen.cli import cells, images, sheets
@@ -66,8 +69,6 @@ def _read_file(path: Path, suffix: str, hints: Hints, notes: list[str]) -> Rows:
                 raise ValueError(f"it holds the arrays {list(arrays)}. Save the data by itself")
             return next(iter(arrays.values()))
     if suffix == ".parquet":
-        import pyarrow.parquet
-
         facts = pyarrow.parquet.read_metadata(path)
         if facts.num_rows * facts.num_columns > MOST_CELLS:
             raise ValueError(f"it exceeds the limit of {MOST_CELLS} cells. Use a .npy file")
@@ -83,8 +84,6 @@ def _read_file(path: Path, suffix: str, hints: Hints, notes: list[str]) -> Rows:
         if len(found) > 1:
             notes.append(f"Read only the largest sheet, {name!r}.")
         return sheets.read_sheet(found[name], hints, notes)
-    from bs4 import UnicodeDammit
-
     text = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"]).unicode_markup
     return sheets.read_text(text or "", hints, notes)
 
@@ -146,7 +145,6 @@ def _write_table(file: BinaryIO, suffix: str, frame: pd.DataFrame) -> None:
             csv.QUOTE_NONNUMERIC if risky or any(";" in n for n in names) else csv.QUOTE_MINIMAL
         )
         return frame.to_csv(file, sep=TEXT[suffix], index=False, header=names, quoting=quoting)
-    from openpyxl.utils.exceptions import IllegalCharacterError
 
     def too_rich(values: pd.Series) -> bool:
         """A sheet has no time zones, and keeps 15 digits."""

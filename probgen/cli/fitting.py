@@ -7,6 +7,12 @@ import click
 
 import probgen
 from probgen.cli import shared
+lazy from probgen.algorithms import files
+lazy from probgen.algorithms.team import join
+lazy from probgen.cli.datafiles import SUFFIXES
+lazy from probgen.families.loading import describe
+lazy from probgen.space.arrays import select
+lazy from probgen.space.parsing import key
 
 FAMILIES = {"ddpm": "DDPM", "vae": "VAE", "hvae": "HierarchicalVAE"}
 
@@ -59,9 +65,6 @@ def fit(
     **options: Any,
 ) -> None:
     """Train a model on DATA: a table, an array or a folder of images."""
-    from probgen.algorithms.team import join
-    from probgen.space.parsing import key
-
     shared.check_output(out, data)
     _check_model_output(out, options["checkpoint"])
     stated = shared.pairs("--type", (text for text in types if "=" in text))
@@ -107,16 +110,12 @@ def fit(
 @shared.model_argument
 def info(model_file: Path) -> None:
     """Describe MODEL and its columns."""
-    from probgen.families.loading import describe
-
     for name, value in describe(model_file).items():
         click.echo(f"{name + ':':16}{value}".replace("\n", "\n" + " " * 16))
 
 
 def _split(rows: Any, named: tuple[str, ...], option: str) -> tuple[Any, Any]:
     """Return the columns to model, and those that an option names."""
-    from probgen.space.arrays import select
-
     if not named:
         return rows, None
     if not hasattr(rows, "columns"):
@@ -132,9 +131,6 @@ def _spare_name(out: Path) -> Path:
 
 def _check_model_output(out: Path, checkpoint: Path | None) -> None:
     """A model may take the place of an earlier model, but never of data."""
-    from probgen.algorithms import files
-    from probgen.cli.datafiles import SUFFIXES
-
     if out.suffix.lower() in SUFFIXES:
         raise ValueError(
             f"--out is the model's file, but {out} names data. End it in .safetensors."

@@ -4,8 +4,12 @@ from pathlib import Path
 from typing import Any
 
 import click
+lazy import matplotlib
+lazy import xarray
 
 from probgen.cli import shared
+lazy from probgen import plot as plots
+lazy from probgen.algorithms import files
 
 KINDS = ("history", "samples", "chain", "bound", "latents", "bands")
 PASSES = 100_000  # Of a row through the networks, in a typical plot.
@@ -42,19 +46,12 @@ def plot(
     latents  where DATA lies in the latent space (a VAE)
     bands    a posterior's intervals; in place of MODEL, give its netCDF file
     """
-    import matplotlib
-
     matplotlib.use("agg")
-    from probgen import plot as plots
-    from probgen.algorithms import files
-
     shared.check_output(out, model_file, data)
     if out.suffix.lower() not in FORMATS:
         raise ValueError(f"{out} must end in {', '.join(FORMATS)}.")
     drawn: Any
     if kind == "bands":
-        import xarray
-
         drawn = plots.bands(xarray.open_datatree(model_file), variable)
     elif kind == "history":
         drawn = plots.history(shared.load(model_file, device))

@@ -2,14 +2,19 @@
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import click
 
-if TYPE_CHECKING:
-    from probgen.cli.datafiles import Contents
-    from probgen.families.base import Family
-    from probgen.space.columns import Column
+lazy import probgen
+lazy from probgen.algorithms.devices import choose_device
+lazy from probgen.algorithms.files import check_writable
+lazy from probgen.algorithms.team import join
+lazy from probgen.cli import datafiles
+lazy from probgen.cli.datafiles import Contents
+lazy from probgen.families.base import Family
+lazy from probgen.space.columns import Column
+lazy from probgen.space.parsing import key
 
 T = TypeVar("T")
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -56,9 +61,6 @@ def pairs(option: str, given: Iterable[str]) -> dict[str, str]:
 
 def check_output(out: Path, *inputs: Path | None) -> None:
     """Refuse before any work is done an output that cannot be written, or that is an input."""
-    from probgen.algorithms.files import check_writable
-    from probgen.algorithms.team import join
-
     if not join().leads:
         return
     check_writable(out)
@@ -69,17 +71,15 @@ def check_output(out: Path, *inputs: Path | None) -> None:
             raise ValueError(f"{out} would be among the images in {path}. Choose another --out.")
 
 
-def typed_columns(model: "Family") -> list["Column"]:
+def typed_columns(model: Family) -> list[Column]:
     """Return the columns that have types, the given ones too."""
     return [
         c for table in (model.space.table, model.contexts.table) if table for c in table.columns
     ]
 
 
-def hints_of(model: "Family") -> dict[str, Any]:
+def hints_of(model: Family) -> dict[str, Any]:
     """Return what a model says about the files that are meant for it."""
-    from probgen.space.parsing import key
-
     worded = [c for c in typed_columns(model) if str in map(type, c.labels)]
     return {
         "names": [str(n) for part in (model.space, model.contexts) for n in part.columns or ()],
@@ -92,13 +92,10 @@ def read(
     path: Path,
     header: bool | None,
     decimal: str | None,
-    model: "Family | None" = None,
+    model: Family | None = None,
     **hints: Any,
-) -> "Contents":
+) -> Contents:
     """Read a data file, with the help of the model that it is for, and say what was found."""
-    from probgen.algorithms.team import join
-    from probgen.cli import datafiles
-
     if model is not None:
         hints |= hints_of(model)
     contents = datafiles.read(path, datafiles.Hints(header, decimal, **hints))
@@ -109,13 +106,11 @@ def read(
     return contents
 
 
-def in_shares(n: int, seed: int | None, work: Callable[[slice, int | None], T]) -> list[T]:
+def in_shares[T](n: int, seed: int | None, work: Callable[[slice, int | None], T]) -> list[T]:
     """Under torchrun, have each process work on its share of n rows, from its own seed.
 
     Returns the results in order, in the leader. The others, which have no more to do, end here.
     """
-    from probgen.algorithms.team import join
-
     team = join()
     own = team.share(n)
     found = team.each(lambda: [work(own, team.seed(seed))] if own.stop > own.start else [])
@@ -124,9 +119,7 @@ def in_shares(n: int, seed: int | None, work: Callable[[slice, int | None], T]) 
     return [part for parts in found for part in parts]
 
 
-def load(path: Path, device: str | None) -> "Family":
-    import probgen
-
+def load(path: Path, device: str | None) -> Family:
     model = probgen.load(path, device=device or "cpu")
     if model.contexts.width and not model.contexts.columns:
         raise ValueError(
@@ -136,14 +129,12 @@ def load(path: Path, device: str | None) -> "Family":
     return model
 
 
-def place(model: "Family", device: str | None, passes: float) -> None:
+def place(model: Family, device: str | None, passes: float) -> None:
     """Unless a device was named, move to CUDA if it pays for this many passes of the networks."""
-    from probgen.algorithms.devices import choose_device
-
     model.to(choose_device(model, device, passes))
 
 
-def context_in(model: "Family", rows: Any) -> Any:
+def context_in(model: Family, rows: Any) -> Any:
     """Return the rows as the context of a conditional model, which takes its columns by name."""
     if model.contexts.width and not hasattr(rows, "columns"):
         raise ValueError(f"This model needs a table with the columns {model.contexts.columns}.")

@@ -18,9 +18,6 @@ from probgen.space.parsing import key
 PREVIEW = 500
 MOST_TITLE_LINES = 30
 Grid = list[list[str]]
-# Before 3.1, pandas may get a number's last digit wrong unless it is asked not to.
-_OLD_PANDAS = tuple(map(int, pd.__version__.split(".")[:2])) < (3, 1)
-_EXACT: dict[str, Any] = {"float_precision": "round_trip"} if _OLD_PANDAS else {}
 
 
 class Hints(NamedTuple):
@@ -83,7 +80,6 @@ def read_text(text: str, hints: Hints, notes: list[str]) -> pd.DataFrame:
             na_values=missing,
             dtype=dict.fromkeys(textual, str),
             low_memory=False,
-            **_EXACT,
         )
     except pd.errors.ParserError as error:
         found = re.search(r"Expected (\d+) fields in line (\d+), saw (\d+)", str(error))

@@ -2,15 +2,21 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
+lazy import numpy as np
+lazy import pandas as pd
+lazy import torch
 
 import probgen
 from probgen.cli import shared
-
-if TYPE_CHECKING:
-    from probgen.families.base import Family
+lazy from probgen.cli import datafiles
+lazy from probgen.cli.cells import tidied
+lazy from probgen.families.base import Family
+lazy from probgen.space.arrays import select
+lazy from probgen.space.parsing import key
+lazy from probgen.space.pictures import as_bytes
 
 METHODS = {
     "bound": "Lower bound on the log-likelihood (ELBO)",
@@ -46,9 +52,6 @@ def sample(
     **reading: Any,
 ) -> None:
     """Draw rows from MODEL."""
-    import numpy as np
-    import pandas as pd
-
     shared.check_output(out, model_file, given_in)
     model = shared.load(model_file, device)
     context = _given(model, given, given_in, reading)
@@ -85,10 +88,6 @@ def score(
     seed: int | None,
 ) -> None:
     """Estimate the log-likelihood of each row of DATA under MODEL."""
-    import pandas as pd
-
-    from probgen.cli import datafiles
-
     if out is not None:
         shared.check_output(out, model_file, data)
     model = shared.load(model_file, device)
@@ -149,8 +148,6 @@ def impute(
     **reading: Any,
 ) -> None:
     """Fill the missing cells of DATA with draws given the rest of their row."""
-    import pandas as pd
-
     shared.check_output(out, model_file, data)
     model = shared.load(model_file, device)
     rows, _, places = shared.read(data, model=model, whole=True, **reading)
@@ -184,21 +181,12 @@ def _on_cpu(result: Any) -> Any:
 
 
 def _joined(parts: Sequence[Any]) -> Any:
-    import pandas as pd
-    import torch
-
     tensors = isinstance(parts[0], torch.Tensor)
     return torch.cat(list(parts)) if tensors else pd.concat(parts, ignore_index=True)
 
 
-def _given(model: "Family", given: tuple[str, ...], path: Path | None, reading: Any) -> Any:
+def _given(model: Family, given: tuple[str, ...], path: Path | None, reading: Any) -> Any:
     """Return the given columns of a conditional model as a DataFrame."""
-    import pandas as pd
-
-    from probgen.cli.cells import tidied
-    from probgen.space.arrays import select
-    from probgen.space.parsing import key
-
     names = model.contexts.columns if model.contexts.width else None
     if not names:
         if given or path:
@@ -225,20 +213,13 @@ def _given(model: "Family", given: tuple[str, ...], path: Path | None, reading: 
     return pd.concat(select(frame, names, "What is given"), axis=1)
 
 
-def _check_fits(model: "Family", out: Path, shape: tuple[int, ...], *, text: bool = False) -> None:
-    from probgen.cli import datafiles
-
+def _check_fits(model: Family, out: Path, shape: tuple[int, ...], *, text: bool = False) -> None:
     columns = shared.typed_columns(model)
     text = text or any(c.unit or any(isinstance(v, str) for v in c.labels) for c in columns)
     datafiles.check_output(out, shape, numbers=not text)
 
 
-def _write(model: "Family", out: Path, rows: Any) -> None:
-    import torch
-
-    from probgen.cli import datafiles
-    from probgen.space.pictures import as_bytes
-
+def _write(model: Family, out: Path, rows: Any) -> None:
     likelihood = model.space.likelihood
     rows = rows.cpu().numpy() if isinstance(rows, torch.Tensor) else rows
     if out.suffix.lower() in (".png", ""):

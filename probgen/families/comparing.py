@@ -2,21 +2,19 @@
 
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
+lazy from pandas import DataFrame
 
 from probgen.algorithms.likelihood.estimate import Estimate
 from probgen.families.base import Family
 from probgen.maths.likelihoods import Bernoulli
 
-if TYPE_CHECKING:
-    from pandas import DataFrame
-
 
 def compare(
     models: Mapping[str, Family], x: Any, context: Any = None, *, seed: int | None = None
-) -> "DataFrame":
+) -> DataFrame:
     """Rank models by their mean `log_likelihood` of held-out rows, best first.
 
     Args:
@@ -28,8 +26,6 @@ def compare(
         is from the best model, and `difference_stderr` is paired row by row, so it is far smaller
         where models find the same rows hard. `note` says where the ranking may mislead.
     """
-    from pandas import DataFrame
-
     if not isinstance(models, Mapping) or not models:
         raise ValueError(
             'compare takes models by name, as in compare({"vae": vae, "ddpm": ddpm}, x).'

@@ -29,7 +29,7 @@ class Mixture(NamedTuple):
         variances, axes = torch.linalg.eigh(covariances)
         return cls((weights / weights.sum()).log(), means, axes, variances.clamp(min=0))
 
-    def parts(self) -> "Parts":
+    def parts(self) -> Parts:
         covariances = self.axes * self.variances[:, None] @ self.axes.mT
         return Parts(self.log_weights.exp(), self.means, covariances)
 
@@ -75,12 +75,12 @@ class Parts(NamedTuple):
         mixture.variances.clamp_(min=LEAST_VARIANCE)
         return torch.cat([mixture.log_prob(some) for some in x.split(512)])
 
-    def mapped(self, matrix: Tensor, shift: Tensor) -> "Parts":
+    def mapped(self, matrix: Tensor, shift: Tensor) -> Parts:
         """Return the law of x @ matrix + shift."""
         return Parts(
             self.weights, self.means @ matrix + shift, matrix.T @ self.covariances @ matrix
         )
 
-    def within(self, kept: Tensor) -> "Parts":
+    def within(self, kept: Tensor) -> Parts:
         """Return the law of the columns that a mask keeps."""
         return Parts(self.weights, self.means[:, kept], self.covariances[:, kept][:, :, kept])

@@ -1,7 +1,7 @@
 """What is known of a row: each cell is a point, an interval, or missing."""
 
 import math
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -58,7 +58,7 @@ class Region:
         return torch.where(point, cells, mass.to(loc.dtype))
 
 
-Cells: TypeAlias = "Tensor | Region"
+type Cells = "Tensor | Region"
 
 
 def middle(x: Cells, like: Tensor) -> Tensor:

@@ -4,16 +4,16 @@ import math
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+lazy from pandas import DataFrame, Series
 
-if TYPE_CHECKING:
-    from pandas import DataFrame, Series
+lazy from probgen.space.parsing import key
 
-Data: TypeAlias = "Tensor | np.ndarray | DataFrame"
+type Data = "Tensor | np.ndarray | DataFrame"
 PIECE_CELLS = 1 << 20
 
 
@@ -33,7 +33,7 @@ def column_names(data: Any) -> list[Any] | None:
     return names
 
 
-def as_frame(data: Any, columns: Sequence[str | int] | None) -> "DataFrame | None":
+def as_frame(data: Any, columns: Sequence[str | int] | None) -> DataFrame | None:
     """Return a DataFrame as it is, a Series as one row or the only column, and otherwise None."""
     pandas = sys.modules.get("pandas")
     if pandas is None or not isinstance(data, pandas.DataFrame | pandas.Series):
@@ -48,14 +48,12 @@ def as_frame(data: Any, columns: Sequence[str | int] | None) -> "DataFrame | Non
 
 
 def select(
-    frame: "DataFrame",
+    frame: DataFrame,
     columns: Sequence[str | int],
     what: str,
     why: str = "the model was built with",
-) -> list["Series"]:
+) -> list[Series]:
     """Return a frame's columns by name, or failing that, whatever their case and spacing."""
-    from probgen.space.parsing import key
-
     # As text, since a column named 0 comes back from a file as "0".
     names = column_names(frame) or []
     exact, loose = ({form(name): i for i, name in enumerate(names)} for form in (str, key))
@@ -133,7 +131,7 @@ def cell_name(index: Sequence[int], columns: Sequence[str | int] | None) -> str:
     return f"column {columns[index[0]] if columns else index[0]!r}"
 
 
-def _frame_values(frame: "DataFrame", what: str, columns: Sequence[str | int]) -> np.ndarray:
+def _frame_values(frame: DataFrame, what: str, columns: Sequence[str | int]) -> np.ndarray:
     found = select(frame, columns, what)
     if other := [values.name for values in found if values.dtype.kind not in "biuf"]:
         raise ValueError(

@@ -5,12 +5,13 @@ Numbers too large for float64 to tell apart are counted from the column's origin
 """
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+lazy import pandas as pd
+lazy from pandas import Series
 
-if TYPE_CHECKING:
-    from pandas import Series
+lazy from probgen.space import dates, dtypes, parsing
 
 KINDS = ("real", "positive", "bounded", "count", "ordinal", "boolean", "categorical", "date")
 DATE_UNITS = {
@@ -88,10 +89,8 @@ class Column:
             facts.append(f"with a spike at {' and '.join(self._text(at) for at, _ in self.spikes)}")
         return ", ".join(facts)
 
-    def numbers(self, values: "Series") -> np.ndarray:
+    def numbers(self, values: Series) -> np.ndarray:
         """Return values as float64, with NaN for the missing ones."""
-        from probgen.space import dates, dtypes, parsing
-
         values = dtypes.unwrapped(values)
         if self.labels:
             return self._places(values)
@@ -104,10 +103,8 @@ class Column:
             x[present] = self.from_origin(parsing.numbers(values)[present].to_numpy(object))
         return x
 
-    def values(self, numbers: np.ndarray) -> "Series":
+    def values(self, numbers: np.ndarray) -> Series:
         """Return numbers on the column's grid as values of its own type."""
-        from probgen.space import dates, dtypes
-
         if self.labels:
             found = self._typed_labels().iloc[numbers.astype(int)].reset_index(drop=True)
         else:
@@ -132,11 +129,7 @@ class Column:
     def _text(self, number: float) -> str:
         return str(int(number) + int(self.origin)) if self.origin else f"{number:g}"
 
-    def _typed_numbers(self, numbers: np.ndarray) -> "Series":
-        import pandas as pd
-
-        from probgen.space import dtypes
-
+    def _typed_numbers(self, numbers: np.ndarray) -> Series:
         dtype = dtypes.parse(self.dtype)
         base = getattr(dtype, "numpy_dtype", dtype)
         if base.kind in "iu":
@@ -147,11 +140,7 @@ class Column:
             return dtypes.from_plain(map(str, numbers.tolist()), object, self.reader)
         return pd.Series(numbers).astype(dtype)
 
-    def _typed_labels(self) -> "Series":
-        import pandas as pd
-
-        from probgen.space import dtypes
-
+    def _typed_labels(self) -> Series:
         if not self.categories:
             return dtypes.from_plain(self.labels, dtypes.parse(self.dtype), self.reader)
         categories = pd.Index(self.categories)
@@ -162,9 +151,7 @@ class Column:
         codes = [code[label] for label in self.labels]
         return pd.Series(pd.Categorical.from_codes(codes, categories, self.ordered))
 
-    def _places(self, values: "Series") -> np.ndarray:
-        from probgen.space import dtypes, parsing
-
+    def _places(self, values: Series) -> np.ndarray:
         # A label may come back from a file in another type, case or spacing.
         loose = {parsing.key(label): i for i, label in enumerate(self.labels)}
         exact = {label: i for i, label in enumerate(self.labels)}

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+lazy import pandas as pd
 
 from probgen.checks import whole
 from probgen.space.arrays import as_frame, as_tensor, check_finite, column_names
@@ -165,8 +166,6 @@ def width_of(table: Table) -> int:
 
 
 def _frame(context: Any, names: list[str | int]) -> Any:
-    import pandas as pd
-
     if isinstance(context, Mapping):
         context = pd.DataFrame(context, None if any(map(np.ndim, context.values())) else [0])
     frame = as_frame(context, names)

@@ -16,6 +16,7 @@ from zoneinfo import ZoneInfo
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+lazy from dateutil.tz import tzoffset  # type: ignore[import-untyped]
 
 # How a value that JSON lacks is read from its text, by the name of its type.
 READERS: dict[str, Callable[[str], Any]] = {
@@ -83,8 +84,7 @@ def parse(text: str) -> Any:
     if kind == "datetime64" and ", " in details:
         unit, where = details.split(", ", 1)
         return pd.DatetimeTZDtype(unit, zone(where))  # type: ignore[call-overload]
-    # Before pandas 3, text is held as objects.
-    return pd.Series(dtype=str).dtype if text == "str" else pd.api.types.pandas_dtype(text)
+    return pd.api.types.pandas_dtype(text)
 
 
 def zone_name(tz: dt.tzinfo) -> str:
@@ -100,8 +100,6 @@ def zone_name(tz: dt.tzinfo) -> str:
 def zone(text: str) -> Any:
     """Undo `zone_name`."""
     if match := re.fullmatch(r"(dateutil/)?([+-]\d\d:\d\d)", text):
-        from dateutil.tz import tzoffset  # type: ignore[import-untyped]
-
         offset: Any = dt.datetime.strptime(match[2], "%z").utcoffset()
         return tzoffset(None, offset) if match[1] else dt.timezone(offset)
     if text.startswith("zoneinfo/"):

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+lazy from pandas import DataFrame
 
 from probgen.checks import whole
 from probgen.maths.likelihoods import Likelihood
@@ -133,8 +134,6 @@ class RowSpace(nn.Module):
             return self.table.frame(x.cpu().numpy(), draws=draws)
         if self.columns is None:
             return x
-        from pandas import DataFrame
-
         return DataFrame(x.cpu().numpy(), columns=self.columns)
 
     # The chain's side.

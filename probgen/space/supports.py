@@ -116,7 +116,7 @@ def _spikes(x: np.ndarray, column: Column) -> list[list[float]]:
     top = np.argsort(-counts, kind="stable")[: MOST_SPIKES + 1]
     chosen = np.zeros(len(values), bool)
     if len(values) > 10:
-        chosen[top] = counts[top] >= max(5, 0.02 * len(x), 5 * counts[top[-1]])
+        chosen[top] = counts[top] >= max(5, 0.02 * len(x), 5 * int(counts[top[-1]]))
     elif np.ptp(x) > 20 * len(values) * column.step:  # A few values, far apart on their grid.
         chosen[top[:MOST_SPIKES]] = counts[top[:MOST_SPIKES]] >= 5
     if not column.step:  # An end of the range has no density, so a value there needs a mass.

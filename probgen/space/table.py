@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
+lazy import pandas as pd
+lazy from pandas import DataFrame
 
 from probgen.space.arrays import select
 from probgen.space.columns import Column
-
-if TYPE_CHECKING:
-    from pandas import DataFrame
+lazy from probgen.space.dtypes import READERS
+lazy from probgen.space.inferring import infer
 
 
 @dataclass
@@ -22,14 +23,12 @@ class Table:
 
     @classmethod
     def infer(
-        cls, frame: "DataFrame", types: Any = None, *, plain: bool = False, context: bool = False
+        cls, frame: DataFrame, types: Any = None, *, plain: bool = False, context: bool = False
     ) -> Self:
         """With `plain`, numbers are continuous unless `types` says otherwise.
 
         The columns of a `context` are only read, and never drawn.
         """
-        from probgen.space.inferring import infer  # It imports pandas.
-
         return cls(*infer(frame, types, plain=plain, context=context))
 
     @classmethod
@@ -49,7 +48,7 @@ class Table:
         width = max(len(name) for name, _ in lines)
         return "\n".join(f"{name:{width}}  {facts}" for name, facts in lines)
 
-    def numbers(self, frame: "DataFrame", what: str) -> np.ndarray:
+    def numbers(self, frame: DataFrame, what: str) -> np.ndarray:
         """Return the table's columns as an array, in float32 if that is what they all are."""
         found = select(frame, self.names, what)
         single = all(values.dtype == np.float32 for values in found)
@@ -58,11 +57,8 @@ class Table:
             x[:, i] = column.numbers(values)
         return x
 
-    def frame(self, x: np.ndarray, *, draws: bool = True) -> "DataFrame":
+    def frame(self, x: np.ndarray, *, draws: bool = True) -> DataFrame:
         """Return numbers as a DataFrame. Means, which are not draws, keep their fractions."""
-        import pandas as pd
-
-        from probgen.space.dtypes import READERS
 
         def values(column: Column, numbers: np.ndarray) -> pd.Series:
             if draws:

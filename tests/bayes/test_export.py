@@ -1,4 +1,4 @@
-"""ArviZ's container. CI runs this file on ArviZ 0.23 and on 1.x."""
+"""ArviZ's container."""
 
 import warnings
 from contextlib import nullcontext
@@ -20,7 +20,6 @@ from tests.bayes.exact import SCHOOLS, Subjects, exact_schools, schools
 from tests.helpers import assert_mean, small
 
 matplotlib.use("agg")
-OLD = az.__version__.startswith("0.")
 X, Y = torch.linspace(-1, 1, 6), torch.tensor([-0.9, -0.2, -0.4, 0.5, 0.3, 1.1])
 PRECISION = 1 + float(X @ X)
 MEAN = float(X @ Y) / PRECISION
@@ -38,7 +37,7 @@ def run(model, *args, **options):
 
 def pointwise_loo(idata):
     loo = az.loo(idata, pointwise=True)
-    return (loo.loo_i if OLD else loo.elpd_i).values
+    return loo.elpd_i.values
 
 
 def guide_with(scale):
@@ -69,9 +68,9 @@ def test_arviz_summarises_compares_plots_and_stores_it(tmp_path):
     others = [np.delete(np.arange(6), i) for i in range(6)]
     rest = sum(stats.multivariate_normal(cov=covariance[np.ix_(i, i)]).logpdf(Y[i]) for i in others)
     exact, loo = 6 * stats.multivariate_normal(cov=covariance).logpdf(Y) - rest, az.loo(idata)
-    assert (loo.elpd_loo if OLD else loo.elpd) == pytest.approx(exact, abs=0.15)
+    assert loo.elpd == pytest.approx(exact, abs=0.15)
     assert az.compare({"line": idata, "other": run(line, -(X.flip(0) ** 2), Y)}).index[0] == "line"
-    az.plot_ppc(idata, num_pp_samples=5) if OLD else az.plot_ppc_dist(idata, num_samples=5)
+    az.plot_ppc_dist(idata, num_samples=5)
     idata.to_netcdf(tmp_path / "fit.nc")
     back = az.from_netcdf(tmp_path / "fit.nc")
     assert back.posterior["mean"].equals(idata.posterior["mean"])
@@ -147,7 +146,7 @@ def test_masked_cells_leave_every_group():
     idata = run(model)
     for group in ("log_likelihood", "posterior_predictive", "prior_predictive", "observed_data"):
         assert list(idata[group]["y"]["y_unmasked"]) == [1, 3, 4, 5]
-    assert np.size(az.loo_pit(idata, y="y") if OLD else az.loo_pit(idata)["y"]) == 4
+    assert np.size(az.loo_pit(idata)["y"]) == 4
 
 
 def test_the_prior_groups_are_right_or_absent():

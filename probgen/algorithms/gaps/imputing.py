@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+lazy import pandas as pd
 
 from probgen.algorithms.chunks import chunk_rows, pieces, take
 from probgen.algorithms.gaps.inpainting import inpaint
@@ -23,6 +24,7 @@ from probgen.checks import whole
 from probgen.maths.weights import effective_size, resample
 from probgen.seeding import seeded
 from probgen.space.arrays import as_frame, select
+lazy from probgen.space.merging import merged
 
 # Candidates are added until they are worth this many, and half of the draws asked for.
 LEAST_EFFECTIVE = 8
@@ -168,10 +170,6 @@ class _Points:
 
 def _filled(chain: Chain, frame: Any, x: Tensor) -> Any:
     """Return a copy of a user's frame with its gaps filled, and every other cell as it was."""
-    import pandas as pd
-
-    from probgen.space.merging import merged
-
     names = chain.space.columns or frame.columns.tolist()
     drawn, result = pd.DataFrame(chain.space.write(x)), frame.copy()
     types = chain.space.table.columns if chain.space.table else [None] * len(names)

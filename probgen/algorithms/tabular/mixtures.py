@@ -4,6 +4,7 @@ import math
 
 import torch
 from torch import Tensor
+lazy from scipy.optimize import isotonic_regression
 
 from probgen.algorithms.tabular.sample import Sample
 from probgen.maths.likelihoods import LOG_ROOT_2PI
@@ -27,7 +28,6 @@ def whitening(sample: Sample) -> Tensor:
     A sample's smallest variances are too small, the more so the fewer rows it has for its columns.
     So each axis gets the variance that held-out rows show along it (Bartz, 2016).
     """
-    from scipy.optimize import isotonic_regression  # It is slow to import.
 
     def axes(rows: Sample) -> Tensor:
         centred = rows.x - rows.mean(rows.x)

@@ -28,21 +28,21 @@ class Sample(NamedTuple):
         """Return the weighted mean of values that have the rows first."""
         return self.weights @ values / self.weights.sum()
 
-    def take(self, rows: Tensor | slice) -> "Sample":
+    def take(self, rows: Tensor | slice) -> Sample:
         return Sample(self.x[rows], self.weights[rows], self.groups[rows])
 
-    def having(self, x: Tensor) -> "Sample":
+    def having(self, x: Tensor) -> Sample:
         """Return other values for the same rows."""
         return self._replace(x=x)
 
-    def shuffled(self, most: int) -> "Sample":
+    def shuffled(self, most: int) -> Sample:
         """Return some of the rows, in a random order that is always the same."""
         order = torch.randperm(
             len(self.x), generator=torch.Generator().manual_seed(0), device="cpu"
         )
         return self.take(order[:most])
 
-    def thinned(self) -> "Sample":
+    def thinned(self) -> Sample:
         """Keep as many rows as the groups are worth, so that near copies do not pass for heaps.
 
         That goes by the design effect (Kish, 1965) of the column that varies least within groups.

@@ -10,6 +10,7 @@ import math
 import numpy as np
 import torch
 from torch import Tensor
+lazy from scipy.special import ndtr
 
 from probgen.algorithms.tabular import mixtures
 from probgen.algorithms.tabular.sample import Sample
@@ -134,8 +135,6 @@ class _Judge:
 
 def _candidates(column: np.ndarray, blurs: tuple[float, ...]) -> list[Knots]:
     """Return the column's warp for each blur, or the identity if there is nothing to even out."""
-    from scipy.special import ndtr  # It is slow to import.
-
     x = _untied(column)
     n = len(x)
     # Knots may lie evenly among the rows, which finds heaps, or among the values, which finds gaps.

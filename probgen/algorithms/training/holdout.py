@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+lazy import pandas as pd
+lazy from scipy.sparse import coo_array, csgraph
 
 from probgen.space.arrays import PIECE_CELLS, as_tensor, floats
 
@@ -40,8 +42,6 @@ def read_weights(weights: Any, data: Any, n: int) -> np.ndarray:
 
 def read_groups(groups: Any, data: Any, n: int) -> np.ndarray:
     """Number the groups. A row with none is a group of its own."""
-    import pandas as pd
-
     _check_lines_up("groups", groups, data, n)
     codes, labels = pd.Series(groups.cpu() if isinstance(groups, Tensor) else groups).factorize()
     return np.where(codes < 0, len(labels) + np.arange(n), codes)
@@ -112,8 +112,6 @@ def merged(groups: np.ndarray, original: np.ndarray) -> np.ndarray:
     """Join the groups that share a copied row."""
     if np.array_equal(groups, groups[original]):
         return groups
-    from scipy.sparse import coo_array, csgraph  # It is slow to import.
-
     links = coo_array((np.ones(len(groups)), (groups, groups[original])), (groups.max() + 1,) * 2)
     return csgraph.connected_components(links, directed=False)[1][groups]
 

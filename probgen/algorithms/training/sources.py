@@ -66,7 +66,7 @@ class Source(ABC):
         """Yield every row once, transformed and checked."""
 
     @abstractmethod
-    def split(self, share: float | None) -> tuple["Source", "Source | None"]:
+    def split(self, share: float | None) -> tuple[Source, Source | None]:
         """Return the rows to train on, and those held out if any can be."""
 
     @abstractmethod
@@ -219,7 +219,7 @@ class ArraySource(Source):
         weights = self.weights[self.index]
         return weights if np.ptp(weights) > 0 else None
 
-    def _at_most(self, most: float) -> "ArraySource":
+    def _at_most(self, most: float) -> ArraySource:
         """Take rows from all over the data, which may be sorted."""
         if (n := len(self.index)) <= most:
             return self
@@ -233,7 +233,7 @@ class ArraySource(Source):
             x = torch.where(slots[:, None] < 0, x, self.fills[slots, which])
         return x if self.transform is None else self._prepared(x), take(self.context, index)
 
-    def _subset(self, index: np.ndarray) -> "ArraySource":
+    def _subset(self, index: np.ndarray) -> ArraySource:
         subset = copy.copy(self)
         subset.index = index
         return subset

@@ -1,7 +1,6 @@
-"""Building ArviZ's container: an `InferenceData` before 1.0, and an xarray `DataTree` since."""
+"""Building ArviZ's container, an xarray `DataTree`."""
 
 from collections.abc import Mapping, Sequence
-from importlib.metadata import version
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -132,8 +131,4 @@ def build(
     if "posterior" in groups and (observed := labels.program.of("observed")):
         values = {s.name: s.expanded() if s.name in labels.kept else s.value for s in observed}
         groups["observed_data"] = labels.dataset(values, ())
-    if int(version("arviz").partition(".")[0]) >= 1:
-        return xarray.DataTree.from_dict(groups)
-    import arviz
-
-    return arviz.InferenceData(**groups)
+    return xarray.DataTree.from_dict(groups)

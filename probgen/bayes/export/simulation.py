@@ -79,7 +79,7 @@ def _can_draw(site: Site) -> bool:
     try:
         with rewritten():
             _replicate(site)
-    except (NotImplementedError, AssertionError):  # The second is a DiscreteHMM with no duration.
+    except NotImplementedError, AssertionError:  # The second is a DiscreteHMM with no duration.
         return False
     except ValueError:  # At these values of the latents, which may be far from the posterior.
         pass

@@ -100,7 +100,7 @@ def _blend(columns: Tensor, components: int, common: tuple, widen: float) -> tup
     if components > 1:
         _, means, roots = _em(seen.contiguous(), components)
         parts.append((means, 1.05 * widen * roots))
-    means, roots = map(torch.cat, zip(*parts, strict=True), (1, 1))
+    means, roots = map(torch.cat, zip(*parts, strict=True), (1, 1), strict=True)
     log_weights = torch.zeros_like(means[..., 0])
     densities = Proposal(log_weights, means, roots).log_joint(unseen).softmax(1)
     weights = log_weights.softmax(1)

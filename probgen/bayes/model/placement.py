@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 _ON_HOST = (Tensor.numpy, Tensor.__array__)
 _device: ContextVar[torch.device | None] = ContextVar("device", default=None)
-_active: ContextVar["Gathering | None"] = ContextVar("gathering", default=None)
+_active: ContextVar[Gathering | None] = ContextVar("gathering", default=None)
 
 
 class Gathering(TorchFunctionMode):
@@ -29,7 +29,7 @@ class Gathering(TorchFunctionMode):
         self.twins: dict[int, tuple[Tensor, Tensor]] = {}
 
     @contextmanager
-    def active(self) -> Iterator["Gathering"]:
+    def active(self) -> Iterator[Gathering]:
         with _set(_active, self), self:
             yield self
 

@@ -78,7 +78,7 @@ class Program:
         """Run the model at fresh values of its latents."""
         return self.run(_any_value)
 
-    def _run(self, recorder: "_Recorder") -> dict[str, Site]:
+    def _run(self, recorder: _Recorder) -> dict[str, Site]:
         with poutine.block(), recorder:
             self.call()
         return recorder.sites

@@ -49,6 +49,6 @@ class Replayer:
         tape = Tape(lambda values: self.function(values, key[1]), others)
         try:
             right = tape.replayable and agree(tape(inputs, tuple(expected)), expected)
-        except (RuntimeError, TypeError, KeyError):  # An operation that a tape cannot express.
+        except RuntimeError, TypeError, KeyError:  # An operation that a tape cannot express.
             right = False
         self._tapes[key] = tape if right else None

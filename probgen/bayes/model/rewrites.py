@@ -24,7 +24,7 @@ MAX_POISSON_RATE = 1e15  # torch's sampler overflows above 2^63. Here its law is
 _BLANK = {torch.empty, Tensor.new, Tensor.new_empty}
 _FRESH = _BLANK | {torch.zeros, torch.ones, torch.full, Tensor.new_zeros, Tensor.new_ones}
 _FRESH |= {torch.zeros_like, torch.empty_like, torch.ones_like, Tensor.clone, torch.eye}
-_active: ContextVar["_Rewrites | None"] = ContextVar("rewrites", default=None)
+_active: ContextVar[_Rewrites | None] = ContextVar("rewrites", default=None)
 
 
 @contextmanager
@@ -55,7 +55,7 @@ def native() -> Iterator[None]:
 
 
 @contextmanager
-def _switched(mode: "_Rewrites | None", dtype: torch.dtype) -> Iterator[None]:
+def _switched(mode: _Rewrites | None, dtype: torch.dtype) -> Iterator[None]:
     before, token = torch.get_default_dtype(), _active.set(mode)
     torch.set_default_dtype(dtype)
     try:

@@ -95,7 +95,6 @@ def of_cells(cells: list[int], size: int, owners: Tensor) -> Groups:
 
 def changed(a: Tensor, b: Tensor) -> Tensor:
     """Mark the terms that differ by more than a float32 network's rounding."""
-    a, b = torch.broadcast_tensors(a, b)  # With equal_nan, torch 2.11 does not do it itself.
     return ~torch.isclose(a, b, 1e-5, 1e-5, equal_nan=True)
 
 

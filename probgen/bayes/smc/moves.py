@@ -50,7 +50,7 @@ class Halves:
 
     @classmethod
     def crossed(cls, fit: Any, *columns: Tensor) -> Self:
-        return cls(list(map(fit, *(v.tensor_split(2)[::-1] for v in columns))))
+        return cls(list(map(fit, *(v.tensor_split(2)[::-1] for v in columns), strict=True)))
 
     def sample(self, n: int) -> Tensor:
         return torch.cat([part.sample(n // 2) for part in self.parts])
