@@ -26,7 +26,7 @@ from derivations.compare import DRAWS, PARTICLES, apart, close, floats, mean_is,
 from derivations.oracles import best_shift, data_mean, mp
 from probgen import DDPM
 from probgen.algorithms.training.denoising import StepObjective
-from probgen.maths.mixture import Mixture
+from probgen.maths.mixture import Components
 from probgen.seeding import seeded
 from probgen.testing import GaussianMixture
 from probgen.testing.strategies import (
@@ -237,7 +237,11 @@ def test_each_rows_step_is_uniform():
 def test_a_network_adds_to_its_base_mixtures_denoiser(case, mean, variance, data):
     case.x, (t, _, _) = case.x[:, :1], case.draw_step(data)
     best = oracles.best_diffusion(case.plain.betas, mean, variance)
-    case.model.base.set(Mixture.of(tensor([1]), tensor([[mean]]), tensor([[[variance]]])))
+    given = case.model.base.given  # Independent of the row.
+    centre, spread = tensor([[mean] + [0] * given]), tensor([[variance] + [1] * given]).diag_embed()
+    case.model.base.set(
+        Components(tensor([1]), centre, spread), tensor([0]), case.model.space.units
+    )
     both = case.per_cell(
         lambda x, t: sum(o.estimates(x, int(t))[1] for o in (best, case.oracle)), t[:, None]
     )

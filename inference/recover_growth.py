@@ -82,7 +82,7 @@ def main() -> None:
         for child, ax in enumerate(row):
             sex, seen = test.sex[child], who == child
             usual = train.heights[train.sex == sex].mean(0)
-            gaps = {"posterior": idata.posterior[["curve"]] - usual.numpy()}
+            gaps = {"posterior": idata.posterior.dataset[["curve"]] - usual.numpy()}
             truth = test.heights[child] - usual
             probgen.plot.bands(gaps, "curve", at=growth.AGES, truth=truth, ax=ax, child=child)
             ax.plot(growth.AGES[at[seen]], y[seen] - usual[at[seen]], "o", color="C3")

@@ -13,7 +13,9 @@ lazy from probgen.bayes.posterior import posterior
 lazy from probgen.families.comparing import compare
 lazy from probgen.families.ddpm import DDPM
 lazy from probgen.families.importing import from_diffusers
+lazy from probgen.families.learning import learn
 lazy from probgen.families.loading import load
+lazy from probgen.families.mixture import Mixture
 lazy from probgen.families.vae import VAE, HierarchicalVAE
 lazy from probgen.maths.schedule import Schedule
 
@@ -25,11 +27,13 @@ __all__ = [
     "Estimate",
     "HierarchicalVAE",
     "History",
+    "Mixture",
     "Schedule",
     "check_calibration",
     "compare",
     "fit",
     "from_diffusers",
+    "learn",
     "load",
     "plot",
     "posterior",

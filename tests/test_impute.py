@@ -10,8 +10,9 @@ from pyro.infer import Trace_ELBO
 from scipy import stats
 
 import probgen
-from probgen.maths import restricted, truncated
-from probgen.maths.mixture import Parts
+from probgen.algorithms.tabular import mixtures, stacking
+from probgen.maths import ghk, truncated
+from probgen.maths.mixture import Components
 from probgen.maths.region import Region
 from probgen.testing import GaussianMixture, LinearGaussian
 from tests.helpers import FAMILIES, assert_mean, exact_denoiser, fit, small
@@ -45,9 +46,11 @@ def test_a_flow_matches_the_exact_conditional(seen):
 
 
 def test_weights_correct_a_poor_stand_in(monkeypatch):
-    from probgen.algorithms.tabular import mixtures
+    def wide(rows, *_):
+        gaussian = mixtures.Fitter(rows).gaussian()
+        return stacking.Ensemble([stacking.Member(1, gaussian, 2)], gaussian)
 
-    monkeypatch.setattr(mixtures, "stacked", lambda rows: mixtures.Fitter(rows).gaussian(2))
+    monkeypatch.setattr(stacking, "stacked", wide)
     model = MIXTURE.ddpm(prediction="velocity")
     assert_conditional(model, MIXTURE, [-0.3])
     estimate = model.log_likelihood(torch.tensor([[-0.3, NAN]] * 100))
@@ -165,9 +168,9 @@ def test_the_truncated_normal(low, high):
 
 
 def test_a_mixtures_mass_in_a_box():
-    parts = Parts(MIXTURE.weights, MIXTURE.means, MIXTURE.covariances)
+    parts = Components(MIXTURE.weights, MIXTURE.means, MIXTURE.covariances)
     lower, upper = torch.tensor([[-0.2, -math.inf]]), torch.tensor([[1.0, 0.7]])
-    x, log_weights = restricted.draw(parts, Region.between(lower, upper, upper), 20_000)
+    x, log_weights = ghk.draw(parts, Region.between(lower, upper, upper), 20_000)
     rows = MIXTURE.sample(400_000)
     inside = ((rows > lower) & (rows < upper)).all(1, keepdim=True)
     ours = log_weights[0, :, None].exp() * torch.cat([x[0], x[0, :, :1] ** 0], 1)

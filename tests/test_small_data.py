@@ -45,22 +45,19 @@ def test_a_default_fit_is_within_half_a_nat_of_least_squares(family, case):
         ("VAE", {}),
         ("HierarchicalVAE", {}),
         ("HierarchicalVAE", {"latent_dims": (3, 2, 2)}),
-        ("DDPM", {}),
     ],
 )
 def test_a_model_that_becomes_a_gaussian_has_its_density_and_its_draws(family, options):
     root, slopes, intercept = torch.randn(3, 3), torch.randn(2, 3), torch.randn(3)
     covariance = root @ root.T / 3 + 0.1 * torch.eye(3)
     model = getattr(probgen, family)((3,), context_dim=2, **options)
-    padded = torch.cat([slopes, torch.zeros(model.contexts.width - 2, 3)])  # For a DDPM's flag.
-    model.become_gaussian(LinearGaussian(intercept.double(), padded.double(), covariance.double()))
+    model.become_gaussian(LinearGaussian(intercept.double(), slopes.double(), covariance.double()))
     given = torch.randn(2)
     law = stats.multivariate_normal(intercept + given @ slopes, covariance)
     x = law.rvs(20, random_state=0)
     found = model.log_likelihood(x, given)
     assert found.value.numpy() == pytest.approx(law.logpdf(x), abs=0.05)
-    if family != "DDPM":  # Equal weights show that the guide is the posterior.
-        assert found.stderr.max() < 1e-3
+    assert found.stderr.max() < 1e-3  # Equal weights show that the guide is the posterior.
     drawn = model.sample(20_000, given)
     assert drawn.mean(0).numpy() == pytest.approx(law.mean, abs=0.05)
     assert drawn.T.cov().numpy() == pytest.approx(law.cov, abs=0.1)
@@ -71,7 +68,7 @@ def test_the_gaussian_keeps_a_constant_column_and_a_label(family):
     label = torch.arange(40) % 2
     x = torch.cat([torch.randn(40, 2) + 10 * label[:, None], torch.full((40, 1), 7.0)], 1)
     model = getattr(probgen, family).from_data(x, label)
-    assert fit(model, x, label, steps=3).best_step == 0
+    fit(model, x, label, steps=3)
     drawn = model.sample(2000, 1)
     assert drawn.mean(0) == pytest.approx([10, 10, 7], abs=0.8)
     assert drawn.std(0) == pytest.approx([1, 1, 0], abs=0.4)

@@ -13,6 +13,7 @@ from probgen.algorithms.walking import Denoiser, Walk, estimate
 from probgen.chains.chain import Chain
 from probgen.chains.diffusion import DiffusionChain
 from probgen.chains.learned import LearnedChain
+from probgen.chains.mixture import Marginal, MixtureChain
 from probgen.chains.observation import Observation
 from probgen.checks import one_of, positive, whole
 from probgen.maths import solvers
@@ -39,6 +40,8 @@ class Sampler(NamedTuple):
 
     run: Callable[[Noise, Tensor | None], Tensor]
     size: int  # How many numbers it takes from the noise for each row.
+    # Returns the law of those numbers given encoded contexts, if they are not standard normal.
+    latent: Callable[[Tensor | None, torch.dtype], Any] | None = None
 
 
 def sample(chain: Chain, n: int, context: Any, seed: int | None, sampler: Sampler) -> Tensor:
@@ -65,15 +68,24 @@ def fresh_noise(chain: Chain, n: int) -> Noise:
     return lambda shape: chain.like.new_empty(n, *shape).normal_()
 
 
-def default(chain: Chain, ending: Ending) -> Sampler:
-    """Return the sampler of the distribution that the model stands for."""
-    if isinstance(chain, DiffusionChain):
-        return diffusion(chain, None, None, ending)
-    assert isinstance(chain, LearnedChain)
-    return _levels(chain, ending)
+def components(chain: MixtureChain, ending: Ending) -> Sampler:
+    """Return a mixture's sampler. As a prior its latent is the row itself, which stays smooth."""
+
+    def run(noise: Noise, context: Tensor | None) -> Tensor:
+        law = chain.law(context)
+        k = law.pick(torch.special.ndtr(noise((1,))[..., 0]))
+        cells = noise(chain.shape) * (ending != "mean")
+        return chain.space.to_data(law.point(k, cells), draws=ending == "draw")
+
+    def smooth(noise: Noise, context: Tensor | None) -> Tensor:
+        return chain.space.to_data(noise(chain.shape), draws=False)
+
+    if ending != "smooth":
+        return Sampler(run, 1 + chain.shape[0])
+    return Sampler(smooth, chain.shape[0], lambda given, dtype: Marginal(chain.law(given), dtype))
 
 
-def _levels(chain: LearnedChain, ending: Ending) -> Sampler:
+def levels(chain: LearnedChain, ending: Ending) -> Sampler:
     def run(noise: Noise, context: Tensor | None) -> Tensor:
         z = noise(chain.latent_dims[-1:])
         for level in range(chain.depth - 1, 0, -1):

@@ -93,7 +93,11 @@ def check_calibration(
         batcher, kinds = batcher_of(program), ("latent", "deterministic", "observed")
         simulated = simulate(program, batcher, {}, simulations, kinds)
         # A learned prior is judged by its rows, and not by their noise as well.
-        names = [s.name for s in program.of("latent", "deterministic") if "noise_of" not in s.infer]
+        names = [
+            s.name
+            for s in program.of("latent", "deterministic")
+            if not s.infer.keys() & {"noise_of", "latent_of"}
+        ]
 
         def with_likelihood(draws: Values) -> Values:
             def one(row: Values) -> Values:

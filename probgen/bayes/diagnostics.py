@@ -1,6 +1,7 @@
 """Rank-normalised R-hat, and bulk and tail effective sample sizes (Vehtari et al., 2021).
 
-They equal ArviZ's, but take many cells at once, in memory that is linear in the draws.
+They equal ArviZ's, with the tails at 5% and 95%, but take many cells at once, in memory that is
+linear in the draws.
 """
 
 import math

@@ -48,10 +48,13 @@ def draw(
     # Each context gets noise of its own. The user's plates broadcast it further.
     zero = chain.like.new_zeros(() if context is None else context.shape[:-1], dtype=dtype)
     standard = Normal(zero[..., None], 1).expand((*zero.shape, sampler.size)).to_event(1)
-    site = f"{name}.noise"
+    site, marks = f"{name}.noise", {"noise_of": name}
+    if sampler.latent is not None:
+        given = chain.contexts.encode(detach_provenance(context), chain.like)
+        standard, site, marks = sampler.latent(given, dtype), f"{name}.latent", {"latent_of": name}
     guard = _RowGuard(name, chain.space.units.scale)
     with guard:
-        noise = pyro.sample(site, standard, infer={"noise_of": name})  # type: ignore[arg-type]
+        noise = pyro.sample(site, standard, infer=marks)  # type: ignore[arg-type]
     x = _generate(generate, noise, context, name=site)
     assert x is not None
     # As pyro.deterministic, which has no place for the columns' names.

@@ -1,42 +1,76 @@
-"""The Gaussian mixture whose exact denoiser a table's network corrects."""
+"""The Gaussian mixture of a table: all that a `Mixture` is, and what a DDPM's network corrects."""
 
 import torch
 from torch import Tensor
 
-from probgen.maths.mixture import Mixture
+from probgen.maths.mixture import Components, EigenMixture, Experts
 from probgen.maths.precision import KeepsPrecision
-from probgen.maths.prediction import Blend
+from probgen.space.units import Units
 
 
 class BaseMixture(KeepsPrecision):
-    """Holds a `Mixture` in internal coordinates, once one has been fitted.
+    """Once it is fitted, it holds an `EigenMixture` of internal rows and their encoded contexts.
 
     Attributes:
-        slopes: (C, D), by which a context moves all the means. Empty if there is none.
+        given: How many columns are the context's.
+        members: For `Experts`, the member of the ensemble that each component belongs to.
     """
 
     means: Tensor
-    slopes: Tensor
+    members: Tensor
 
-    def __init__(self) -> None:
+    def __init__(self, given: int) -> None:
         super().__init__()
-        self.register_resizable(*Mixture._fields, "slopes")
+        self.given = given
+        self.register_resizable(*EigenMixture._fields, "members")
 
     @property
     def fitted(self) -> bool:
         return len(self.means) > 0
 
-    def set(self, mixture: Mixture, **slopes: Tensor) -> None:
-        for name, values in (mixture._asdict() | slopes).items():
+    def set(self, joint: Components, members: Tensor, units: Units, finest: float = 0) -> None:
+        """Take a mixture of the free cells in warped coordinates, and of the context.
+
+        Args:
+            finest: The least variance that the internal cells are to have in any direction.
+        """
+        free, eye = units.scale.cpu() > 0, torch.eye(len(units.scale), device="cpu").double()
+        whitening = units.whitening.cpu() if len(units.whitening) else eye
+        matrix = torch.block_diag(whitening[free], torch.eye(self.given, device="cpu"))
+        shift, constant = units.whitened(units.shift * 0).cpu(), (~free).double()
+        pad = shift.new_zeros(self.given)
+        joint = joint.mapped(matrix, torch.cat([shift, pad]))
+        extra = torch.cat([constant + finest * bool(self.given), pad]).diag()
+        mixture = EigenMixture.of(joint.weights, joint.means, joint.covariances + extra)
+        mixture.variances.clamp_(min=0 if self.given else finest)
+        for name, values in (mixture._asdict() | {"members": members}).items():
             setattr(self, name, values.to(self.means).contiguous())
+        self.derive()
 
-    def get(self, dtype: torch.dtype) -> Mixture:
-        return Mixture(*(getattr(self, name).to(dtype) for name in Mixture._fields))
+    def derive(self) -> None:
+        if self.fitted and self.given:
+            experts = Experts.of(self._joint().components(), self.members, self.given)
+            self._sizes = experts.sizes
+            for i, tensor in enumerate((*experts.gate, experts.slopes, *experts.residual)):
+                self.register_buffer(f"_experts_{i}", tensor, persistent=False)
 
-    def forward(self, x_t: Tensor, context: Tensor | None, at: Blend) -> Tensor:
-        mixture = self.get(x_t.dtype)
-        if context is None or not len(self.slopes):
-            return mixture.denoise(x_t, at)
-        shift = context.to(x_t) @ self.slopes.to(x_t)
-        centred = (x_t - at.signal * shift).to(x_t.dtype)
-        return (mixture.denoise(centred, at) + at.p * shift).to(x_t.dtype)
+    def law(self, context: Tensor | None, dtype: torch.dtype = torch.float64) -> EigenMixture:
+        """Return that of internal rows, with the batch dims of any encoded contexts."""
+        mixture = self._joint()
+        if context is not None:
+            parts = [getattr(self, f"_experts_{i}") for i in range(9)]
+            experts = Experts(
+                EigenMixture(*parts[:4]), self._sizes, parts[4], EigenMixture(*parts[5:])
+            )
+            mixture = experts.given(context[..., : self.given].double())
+        return EigenMixture(*(v.to(dtype) for v in mixture))
+
+    def warped_law(self, context: Tensor | None, units: Units) -> Components:
+        """Return that of the free cells before whitening, where a row's boxes are."""
+        law = self.law(context).components()
+        if len(units.whitening):
+            law = law.mapped(units.colouring, units.centre)
+        return law.within(units.scale > 0)
+
+    def _joint(self) -> EigenMixture:
+        return EigenMixture(*(getattr(self, name) for name in EigenMixture._fields))

@@ -24,6 +24,7 @@ from pyro.distributions.util import is_validation_enabled
 from torch import Tensor, nn
 
 from probgen.chains import store, weighing
+from probgen.chains.base_mixture import BaseMixture
 from probgen.chains.mapping import mappable
 from probgen.chains.observation import Observation
 from probgen.checks import positive, whole
@@ -55,6 +56,12 @@ class Chain(nn.Module, ABC):
     like: Tensor
     observed_site: str
     takes_regions: bool  # Whether its decoder gives the mass of intervals and gaps exactly.
+    base: BaseMixture  # In the families that have one.
+    tabular = False  # Whether its columns are warped, and `base` is fitted, if there is data.
+    whitens = False  # Whether they are whitened too.
+    single = False  # Whether `base` is to be one Gaussian.
+    finest_variance = 0.0  # That `base` may have.
+    fits_by_em = False
 
     def __init__(
         self, space: RowSpace, contexts: ContextSpace, depth: int, beta: float = 1.0
@@ -100,7 +107,7 @@ class Chain(nn.Module, ABC):
 
     @property
     def holds_gaussians(self) -> bool:
-        """Whether `become_gaussian` works."""
+        """Whether `become_gaussian` works. A chain with a `base` has no need of it."""
         return False
 
     def become_gaussian(self, law: LinearGaussian) -> LinearGaussian:

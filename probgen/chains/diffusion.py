@@ -23,13 +23,11 @@ from probgen.chains.chain import Batch, Chain, weighted
 from probgen.chains.latents import WithoutKL, normal
 from probgen.chains.observation import Observation, log_likelihood
 from probgen.maths import gaussian
-from probgen.maths.mixture import Mixture, Parts
 from probgen.maths.prediction import Blend, Reverse
 from probgen.maths.schedule import WARN_ALPHA_BAR, Schedule
 from probgen.maths.step_table import AtStep, StepTable
 from probgen.maths.tensors import sum_cells
 from probgen.networks.calling import Network, call
-from probgen.networks.mlp import MLPDenoiser, zeroed
 from probgen.space.context import ContextSpace
 from probgen.space.rows import RowSpace
 
@@ -43,7 +41,6 @@ class DiffusionChain(Chain):
     """T levels of the data's shape.
 
     Attributes:
-        tabular: Whether the units are warped and whitened, and `base` is fitted, if there is data.
         base: A mixture whose exact denoiser the network corrects. It is empty until it is fitted.
         guidable: Whether `fit` withholds some contexts, as guidance needs.
         saw_no_context: Whether it has done so.
@@ -71,7 +68,9 @@ class DiffusionChain(Chain):
         self.prediction, self.variance = reverse.prediction, reverse.variance
         self.clip, self.whole_steps, self.tabular = clip, whole_steps, tabular
         self.table = StepTable(schedule, reverse, rounded=bool(space.likelihood.levels))
-        self.base = BaseMixture()
+        self.base, self.whitens = BaseMixture(contexts.width - contexts.flagged), tabular
+        # The chain sees nothing finer than its first step.
+        self.finest_variance = 2 * float(schedule.betas[0].clamp(max=1e-4))
         self.guidable = guidable
         self.register_buffer("saw_no_context", torch.tensor(False))
         self._log_abar_T = float(schedule.log_alpha_bar(self.depth))
@@ -82,36 +81,6 @@ class DiffusionChain(Chain):
         real_vectors = not self.space.likelihood.levels and len(self.shape) != 3
         reaches_noise = self._log_abar_T <= math.log(WARN_ALPHA_BAR)
         return real_vectors and self.depth >= FLOW_STEPS and reaches_noise
-
-    @property
-    def holds_gaussians(self) -> bool:
-        """An unconditional table's base is a Gaussian already, wherever that is best."""
-        conditional = self.tabular and self.contexts.width > 0
-        # With no context the output is zero, which only as a velocity suits whitened rows.
-        guides = self.prediction == "velocity" or not self.guidable
-        return conditional and guides and isinstance(self.network, MLPDenoiser)
-
-    def become_gaussian(self, law: gaussian.LinearGaussian) -> gaussian.LinearGaussian:
-        """The base holds it, and the network adds nothing."""
-        assert isinstance(self.network, MLPDenoiser)
-        zeroed(self.network.mlp.last)
-        self.set_base(
-            Parts(law.intercept.new_ones(1), law.intercept[None], law.covariance[None]), law.slopes
-        )
-        self.saw_no_context.fill_(self.guidable)
-        return law
-
-    def set_base(self, parts: Parts, slopes: Tensor) -> None:
-        """Take a mixture of the free cells in warped coordinates, and its slopes in a context."""
-        units = self.space.units
-        free, eye = units.scale.cpu() > 0, torch.eye(len(units.scale), device="cpu").double()
-        whitening = units.whitening.cpu() if len(units.whitening) else eye
-        parts = parts.mapped(whitening[free], units.whitened(units.shift * 0).cpu())
-        mixture = Mixture.of(parts.weights, parts.means, parts.covariances + (~free).diag())
-        # The chain sees nothing finer than its first step.
-        finest = 2 * float(self.schedule.betas[0].clamp(max=1e-4))
-        mixture = mixture._replace(variances=mixture.variances.clamp(min=finest))
-        self.base.set(mixture, slopes=slopes @ whitening[free])
 
     # The conditionals.
 
@@ -310,9 +279,9 @@ class DiffusionChain(Chain):
         )
         output = found[0]
         if self.base.fitted:
-            exact = self.base(x_t, context, at)
+            exact = self.base.law(context, x_t.dtype).denoise(x_t, at)
             # A withheld context is all zeros.
-            if context is not None and self.guidable and len(self.base.slopes):
+            if context is not None and self.guidable:
                 exact = exact * (context != 0).any(-1, keepdim=True)
             output = output + exact
         return output, (found[1] + 1) / 2 if learned else None

@@ -14,14 +14,17 @@ lazy from probgen.families.loading import describe
 lazy from probgen.space.arrays import select
 lazy from probgen.space.parsing import key
 
-FAMILIES = {"ddpm": "DDPM", "vae": "VAE", "hvae": "HierarchicalVAE"}
+FAMILIES = {"mixture": "Mixture", "ddpm": "DDPM", "vae": "VAE", "hvae": "HierarchicalVAE"}
 
 
 @click.command()
 @click.argument("data", type=shared.DATA)
 @click.option("--out", required=True, type=shared.OUTPUT, help="The model file to write.")
 @click.option(
-    "--model", "family", type=click.Choice(list(FAMILIES)), default="ddpm", show_default=True
+    "--model",
+    "family",
+    type=click.Choice(list(FAMILIES)),
+    help="[default: whichever does best; ddpm with --steps, --checkpoint or torchrun]",
 )
 @click.option(
     "--type",
@@ -51,7 +54,7 @@ FAMILIES = {"ddpm": "DDPM", "vae": "VAE", "hvae": "HierarchicalVAE"}
 def fit(
     data: Path,
     out: Path,
-    family: str,
+    family: str | None,
     types: tuple[str, ...],
     given: tuple[str, ...],
     weights: str | None,
@@ -86,24 +89,26 @@ def fit(
         } | stated
     rows, context = _split(rows, given, "--given")
     likelihood = likelihood or ("discretized" if data.is_dir() else "gaussian")
-    model = getattr(probgen, FAMILIES[family]).from_data(
-        rows,
-        context,
-        types=stated if types else None,
-        likelihood=likelihood,
-        levels=levels,
-        seed=seed,
-    )
-    try:
-        history = probgen.fit(model, rows, context, progress=not quiet, seed=seed, **options)
-    except KeyboardInterrupt:
-        if not model.untrained and join().leads:
-            model.save(kept := _spare_name(out))
-            click.echo(f"Interrupted. Wrote the best model so far to {kept}.", err=True)
-        raise
+    built: dict[str, Any] = {"likelihood": likelihood, "levels": levels}
+    built["types"] = stated if types else None
+    options = {name: v for name, v in options.items() if v is not None}
+    options |= {"progress": not quiet, "seed": seed}
+    if family is None and options.keys().isdisjoint(("steps", "checkpoint")) and join().size == 1:
+        model = probgen.learn(rows, context, **built, **options)
+    else:
+        kind = getattr(probgen, FAMILIES[family or "ddpm"])
+        model = kind.from_data(rows, context, **built, seed=seed)
+        try:
+            probgen.fit(model, rows, context, **options)
+        except KeyboardInterrupt:
+            if not model.untrained and join().leads:
+                model.save(kept := _spare_name(out))
+                click.echo(f"Interrupted. Wrote the best model so far to {kept}.", err=True)
+            raise
     if join().leads:
         model.save(out)
-        click.echo(f"Trained a {model.family} for {history.steps} steps, and wrote {out}.")
+        steps = f" for {model.history.steps} steps" if model.history and model.history.steps else ""
+        click.echo(f"Trained a {model.family}{steps}, and wrote {out}.")
 
 
 @click.command()

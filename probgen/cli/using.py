@@ -19,6 +19,7 @@ lazy from probgen.space.parsing import key
 lazy from probgen.space.pictures import as_bytes
 
 METHODS = {
+    "exact": "Log-likelihood (exact)",
     "bound": "Lower bound on the log-likelihood (ELBO)",
     "flow": "Log-likelihood (density of the flow)",
     "importance": "Log-likelihood (importance sampling)",

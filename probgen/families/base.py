@@ -4,10 +4,11 @@ import logging
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import asdict
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
+lazy from pandas import DataFrame
 
 from probgen.algorithms import files, sampling
 from probgen.algorithms.gaps import imputing, scoring
@@ -28,11 +29,13 @@ class Family(Chain):
         family: The name under which files know the class.
         own_networks: The names of the constructor's arguments that took the user's networks.
         history: That of the latest `fit`, if there was one.
+        selection: How each candidate did, if `learn` chose this model.
     """
 
     family: str
     own_networks: list[str]
     history: History | None = None
+    selection: DataFrame | None = None
 
     def _built(self, options: dict[str, Any], networks: dict[str, Any]) -> None:
         """Finish a constructor, taking on the device and dtype of the user's networks."""
@@ -70,16 +73,7 @@ class Family(Chain):
                 "ordinal", "categorical", "date", "date:FORMAT" or "ignore".
             options: Any of the constructor's.
         """
-        table, given = _tables(data, context, types, options)
-        if given is not None:
-            options["context_dim"] = width_of(given)
-        elif context is not None and not (options.get("classes") or options.get("context_dim")):
-            options |= infer_options(context)
-        shape = (len(table.columns),) if table else _row_shape(data)
-        model = cls(shape, **options)  # type: ignore[arg-type]
-        if table is not None:
-            model.space.set_table(table)
-        model.contexts.table = given
+        model = Blueprint.of(data, context, types, options).build(cls)
         preparing.set_up(model, data, context)
         return model
 
@@ -115,7 +109,7 @@ class Family(Chain):
 
         With `mean=True` each row is the decoder's mean, and so no longer a draw of p(x).
         """
-        sampler = sampling.default(self, "mean" if mean else "draw")
+        sampler = self._sampler("mean" if mean else "draw")
         return self.space.write(sampling.sample(self, n, context, seed, sampler), draws=not mean)
 
     def prior(
@@ -140,7 +134,7 @@ class Family(Chain):
             A tensor of shape (*plates, *shape), in the data's units. A binary cell is its
             probability of being 1, and a discretized one is not yet rounded.
         """
-        sampler = sampling.default(self, "mean" if mean else "smooth")
+        sampler = self._sampler("mean" if mean else "smooth")
         return learned_prior.draw(self, name, context, sampler, dtype)
 
     def impute(
@@ -151,7 +145,7 @@ class Family(Chain):
         Returns:
             A tensor of shape (draws, *x.shape), or for a DataFrame a list of completed copies.
         """
-        return imputing.impute(self, x, context, draws, seed)
+        return imputing.impute(self, self._complete, x, context, draws, seed)
 
     def save(self, path: files.PathLike) -> None:
         """Write the model to one safetensors file, atomically. `probgen.load` reads it."""
@@ -168,14 +162,49 @@ class Family(Chain):
             "context_columns": self.contexts.columns,
             # Without the time, so that one run always gives one file.
             "history": self.history and asdict(self.history) | {"seconds": 0.0},
+            "selection": None if self.selection is None else self.selection.to_dict("index"),
             "table": self.types and self.types.to_json(),
             "context_table": self.contexts.table and self.contexts.table.to_json(),
         }
         files.write(path, "model", contents, dict(self.state_dict()) | self._extra_tensors())
 
+    @abstractmethod
+    def _sampler(self, ending: sampling.Ending) -> sampling.Sampler:
+        """Return the sampler of the distribution that the model stands for."""
+
+    @abstractmethod
+    def _complete(self, x: Tensor, context: Tensor | None, draws: int) -> Tensor:
+        """An `imputing.Completer`."""
+
     def _extra_tensors(self) -> dict[str, Tensor]:
         """Return what a file needs besides the state dict."""
         return {}
+
+
+class Blueprint(NamedTuple):
+    """What some data say about any model of them."""
+
+    shape: tuple[int, ...]
+    table: Table | None
+    given: Table | None  # The context's.
+    options: dict[str, Any]
+
+    @classmethod
+    def of(cls, data: Any, context: Any, types: Any, options: dict[str, Any]) -> Self:
+        table, given = _tables(data, context, types, options)
+        if given is not None:
+            options["context_dim"] = width_of(given)
+        elif context is not None and not (options.get("classes") or options.get("context_dim")):
+            options |= infer_options(context)
+        return cls((len(table.columns),) if table else _row_shape(data), table, given, options)
+
+    def build[F: Family](self, family: type[F], **options: Any) -> F:
+        """Return a model that has no units yet."""
+        model = family(self.shape, **self.options | options)  # type: ignore[arg-type]
+        if self.table is not None:
+            model.space.set_table(self.table)
+        model.contexts.table = self.given
+        return model
 
 
 def _row_shape(data: Any) -> tuple[int, ...]:

@@ -8,7 +8,7 @@ from pyro.distributions import TorchDistribution
 from torch import Tensor
 
 from probgen.algorithms import sampling, variances
-from probgen.algorithms.gaps import scoring
+from probgen.algorithms.gaps import imputing, scoring
 from probgen.algorithms.likelihood.estimate import Estimate
 from probgen.algorithms.tabular import start
 from probgen.bayes import learned_prior
@@ -252,6 +252,12 @@ class DDPM(DiffusionChain, Family):
         if self.variance == "learned":
             raise ValueError("A learned variance gives each cell its own weight. Use step_kl.")
         return self.table.at(self._steps(t, 1, whole=True), self.like.dtype).noise_weight
+
+    def _sampler(self, ending: sampling.Ending) -> sampling.Sampler:
+        return sampling.diffusion(self, None, None, ending)
+
+    def _complete(self, x: Tensor, context: Tensor | None, draws: int) -> Tensor:
+        return imputing.from_diffusion(self, x, context, draws)
 
     def _extra_tensors(self) -> dict[str, Tensor]:
         return {BETAS: self.schedule.betas}

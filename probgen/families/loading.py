@@ -8,18 +8,20 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+lazy from pandas import DataFrame
 
 from probgen.algorithms import files, migrations
 from probgen.algorithms.devices import choose_device
 from probgen.algorithms.training.history import History
 from probgen.families.base import Family
 from probgen.families.ddpm import BETAS, DDPM
+from probgen.families.mixture import Mixture
 from probgen.families.vae import VAE, HierarchicalVAE
 from probgen.maths.precision import KeepsPrecision
 from probgen.maths.schedule import Schedule
 from probgen.space.table import Table
 
-FAMILIES: dict[str, Any] = {kind.family: kind for kind in (DDPM, VAE, HierarchicalVAE)}
+FAMILIES: dict[str, Any] = {kind.family: kind for kind in (DDPM, VAE, HierarchicalVAE, Mixture)}
 NETWORKS = ("network", "encoder", "decoder", "priors")
 DTYPES = {name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "float64")}
 
@@ -120,6 +122,8 @@ def _label(model: Family, contents: dict[str, Any]) -> None:
     if table is not None:
         space.set_table(table)
     model.history = History(**contents["history"]) if contents["history"] else None
+    if contents["selection"] is not None:
+        model.selection = DataFrame.from_dict(contents["selection"], "index")
     if space.columns is not None:
         space.write(space.to_data(model.like.new_zeros(1, *model.shape)))
 

@@ -6,8 +6,10 @@ from typing import Any
 
 from pyro.distributions import TorchDistribution
 from pyro.distributions.util import is_validation_enabled
-from torch import nn
+from torch import Tensor, nn
 
+from probgen.algorithms import sampling
+from probgen.algorithms.gaps import imputing
 from probgen.algorithms.likelihood import importance
 from probgen.algorithms.likelihood.estimate import Estimate
 from probgen.chains.learned import LearnedChain
@@ -113,6 +115,12 @@ class _Autoencoder(LearnedChain, Family):
         c = self.contexts.read(context, z.shape[-2] if z.ndim > 1 else None, check=check)
         with self.query():
             return self.p_data(z, self.contexts.encode(c, self.like))
+
+    def _sampler(self, ending: sampling.Ending) -> sampling.Sampler:
+        return sampling.levels(self, ending)
+
+    def _complete(self, x: Tensor, context: Tensor | None, draws: int) -> Tensor:
+        return imputing.from_latents(self, x, context, draws)
 
     def _encode(self, x: Any, context: Any) -> list[TorchDistribution]:
         x, c = self.read(x, context, training=True)

@@ -13,9 +13,9 @@ from probgen.plot.axes import axes, plain, some_rows
 def history(run: History | Family, *, ax: Any = None) -> Any:
     """Draw the losses of what `fit` returned, or of a model's latest `fit`."""
     found = run if isinstance(run, History) else getattr(run, "history", None)
-    if found is None:
+    if found is None or not found.checked_at:
         raise ValueError(
-            "There are no training curves. Pass a model that fit trained, or its History."
+            "There are no training curves. Pass a network that fit trained, or its History."
         )
     ax = axes(ax)
     ax.plot(found.checked_at, found.train_loss, ".-", label="training")

@@ -113,6 +113,8 @@ def latents(
     """
     if isinstance(model, DDPM):
         raise ValueError("A DDPM's latents are noised data, so plot its chain instead.")
+    if not hasattr(model, "encode"):
+        raise ValueError("A Mixture's latent is its component, so plot its samples instead.")
     x, context, places = some_rows(model, x, context, 5 * MOST_POINTS)
     with seeded(seed, model.like.device), torch.no_grad():
         guide = model.encode(x, context)  # type: ignore[operator]

@@ -10,7 +10,7 @@ from torch import Tensor
 from probgen.checks import one_of, positive, whole
 from probgen.families.ddpm import DDPM
 from probgen.families.vae import VAE
-from probgen.maths.mixture import Mixture
+from probgen.maths.mixture import EigenMixture
 from probgen.maths.prediction import PREDICTIONS, blend
 from probgen.maths.schedule import Schedule
 from probgen.networks.calling import Network
@@ -96,7 +96,7 @@ class GaussianMixture:
                 "weights, means and covariances need shapes (K,), (K, D) and (K, D, D), got "
                 f"{', '.join(map(str, shapes))}."
             )
-        self._mixture = Mixture.of(weights, self.means, self.covariances)
+        self._mixture = EigenMixture.of(weights, self.means, self.covariances)
         symmetric = torch.allclose(self.covariances, self.covariances.mT)
         if not (symmetric and (weights > 0).all() and (self._mixture.variances > 0).all()):
             raise ValueError(
@@ -123,7 +123,7 @@ class GaussianMixture:
 
         def network(x_t: Tensor, t: Any) -> Tensor:
             at = blend(schedule, prediction, schedule.steps(t, 0, x_t.device)[..., None])
-            mixture = Mixture(*(v.to(x_t.device) for v in self._mixture))
+            mixture = EigenMixture(*(v.to(x_t.device) for v in self._mixture))
             return mixture.denoise(x_t.double(), at).to(x_t.dtype)
 
         return network

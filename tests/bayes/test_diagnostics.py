@@ -37,7 +37,11 @@ CHAINS = {
 def test_they_equal_arvizs(kind, shape):
     draws = CHAINS[kind](np.random.default_rng(0).normal(size=(*shape, 5)))
     dataset = az.convert_to_dataset(draws)
-    expected = az.rhat(dataset), az.ess(dataset, method="bulk"), az.ess(dataset, method="tail")
+    expected = (
+        az.rhat(dataset),
+        az.ess(dataset, method="bulk"),
+        az.ess(dataset, method="tail", prob=(0.05, 0.95)),
+    )
     for found, theirs in zip(diagnostics.by_cell(draws), expected, strict=True):
         assert found == pytest.approx(theirs["x"].values, rel=1e-4)
 
@@ -56,7 +60,11 @@ def test_the_reported_figures_are_arvizs_worst():
     facts, worst = idata.posterior.attrs, az.summary(idata, round_to="none")
     assert worst["r_hat"].max() - 1e-4 <= facts["r_hat"] <= 1.01
     assert 400 <= facts["ess"] <= worst["ess_bulk"].min() + 1
-    assert 400 <= facts["ess_tail"] <= worst["ess_tail"].min() + 1
+    assert (
+        400
+        <= facts["ess_tail"]
+        <= az.ess(idata, method="tail", prob=(0.05, 0.95)).to_dataset().min().to_array().min() + 1
+    )
 
 
 def unconverged(message, model, *args, **options):

@@ -11,7 +11,7 @@ lazy import pandas as pd
 
 from probgen.algorithms.chunks import chunk_rows, pieces, take
 from probgen.algorithms.gaps.inpainting import inpaint
-from probgen.algorithms.gaps.proposals import StandIn, flattened
+from probgen.algorithms.gaps.proposals import MixtureProposal, flattened
 from probgen.algorithms.likelihood.flow import Flow
 from probgen.algorithms.likelihood.proposals import Proposal
 from probgen.algorithms.sampling import MOST_CELLS
@@ -38,9 +38,14 @@ WEIGHING_CALLS = 16
 # Given the places of some rows and a number, returns about that many candidates for each,
 # (N, n, L), with their log weights, (N, n).
 Candidates = Callable[[Tensor, int], tuple[Tensor, Tensor]]
+# Given rows, their contexts and a number of draws, returns (N, draws, *shape), in the data's units.
+# Only the missing cells mean anything.
+Completer = Callable[[Tensor, Tensor | None, int], Tensor]
 
 
-def impute(chain: Chain, data: Any, context: Any, draws: int, seed: int | None) -> Any:
+def impute(
+    chain: Chain, complete: Completer, data: Any, context: Any, draws: int, seed: int | None
+) -> Any:
     """Return completions of the data: shape (draws, *data.shape), or a list of DataFrames."""
     x, context = chain.read(data, context)
     draws = whole("draws", draws, most=max(1, MOST_CELLS // x.numel()))
@@ -49,7 +54,7 @@ def impute(chain: Chain, data: Any, context: Any, draws: int, seed: int | None) 
     if len(rows):
         given, device = x[rows].detach(), chain.like.device
         with seeded(seed, device), torch.inference_mode(False), chain.mode(training=False):
-            drawn = _draw(chain, given.to(device), take(context, rows.cpu()), draws).to(x)
+            drawn = complete(given.to(device), take(context, rows.cpu()), draws).to(x)
         found[:, rows] = torch.where(given.isnan(), drawn.transpose(0, 1), given)
     if not found.isfinite().all():
         raise ValueError(
@@ -62,23 +67,41 @@ def impute(chain: Chain, data: Any, context: Any, draws: int, seed: int | None) 
     return [_filled(chain, frame, one) for one in found]
 
 
-def _draw(chain: Chain, x: Tensor, context: Tensor | None, draws: int) -> Tensor:
-    """Return (N, draws, *shape) in the data's units. Only the missing cells mean anything."""
+def from_latents(chain: LearnedChain, x: Tensor, context: Tensor | None, draws: int) -> Tensor:
+    return _in_blocks(chain, _Latents(chain), chunk_rows(chain) // 32, x, context, draws)
+
+
+def from_diffusion(chain: DiffusionChain, x: Tensor, context: Tensor | None, draws: int) -> Tensor:
+    if not is_table(chain.space):
+        return inpaint(chain, x, chain.contexts.encode(context, chain.like), draws)
+    block = 8 * chunk_rows(chain) // max(draws, 16)
+    return _in_blocks(chain, _Points(chain, x, context), block, x, context, draws)
+
+
+def from_mixture(chain: Chain, x: Tensor, context: Tensor | None, draws: int) -> Tensor:
+    proposal = MixtureProposal(chain, context)
+
+    def method(x: Tensor, context: Tensor | None, draws: int) -> tuple[Tensor, Tensor]:
+        points = proposal(x, context, draws).x
+        order = torch.rand(points.shape[:2], device=x.device).argsort(1)  # Resampling sorts them.
+        points = points.take_along_dim(order[..., None], 1)
+        return chain.space.to_data(points), x.new_full((len(x),), math.inf)
+
+    return _in_blocks(chain, method, 8 * chunk_rows(chain) // max(draws, 16), x, context, draws)
+
+
+def _in_blocks(
+    chain: Chain, method: Any, block: int, x: Tensor, context: Tensor | None, draws: int
+) -> Tensor:
+    """Run a method that returns draws, and the effective sample size behind each row's."""
     encoded = chain.contexts.encode(context, chain.like)
-    if isinstance(chain, LearnedChain):
-        method, block = _Latents(chain), chunk_rows(chain) // 32
-    elif isinstance(chain, DiffusionChain) and is_table(chain.space):
-        method, block = _Points(chain, x, context), 8 * chunk_rows(chain) // max(draws, 16)  # type: ignore[assignment]
-    else:
-        assert isinstance(chain, DiffusionChain)
-        return inpaint(chain, x, encoded, draws)
     parts = [method(x[some], take(encoded, some), draws) for some in pieces(len(x), max(1, block))]
     found, effective = map(torch.cat, zip(*parts, strict=True))
     if poor := int((effective < min(4, 1 + draws / 2)).sum()):
         warnings.warn(
             f"The draws for {poor} of {len(x)} rows rest on very few candidates, and vary too "
             "little. Those rows are probably unlike any that the model was trained on.",
-            stacklevel=4,
+            stacklevel=6,
         )
     return found
 
@@ -127,7 +150,7 @@ class _Points:
     """A stand-in's exact conditional draws, weighted by the diffusion's density over its own."""
 
     def __init__(self, chain: DiffusionChain, x: Tensor, context: Tensor | None) -> None:
-        self.chain, self.stand_in = chain, StandIn(chain, context)
+        self.chain, self.stand_in = chain, MixtureProposal(chain, context)
         self.flow = Flow(chain, max(2, chain.space.units.dim))
         some = slice(None, None, math.ceil(len(x) / PILOT))
         encoded = chain.contexts.encode(take(context, some), chain.like)

@@ -1,19 +1,18 @@
 """Points within the boxes of a diffusion's rows, for importance sampling."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from probgen.algorithms import sampling
 from probgen.algorithms.chunks import chunk_rows, pieces, take
-from probgen.algorithms.gaps.filling import JITTER
-from probgen.algorithms.tabular import mixtures
+from probgen.algorithms.tabular import censored
 from probgen.algorithms.tabular.sample import Sample
+from probgen.chains.base_mixture import BaseMixture
 from probgen.chains.chain import Chain
 from probgen.chains.diffusion import DiffusionChain
-from probgen.maths import restricted
-from probgen.maths.mixture import Parts
+from probgen.maths import ghk
 from probgen.maths.region import Region
 from probgen.maths.weights import log_mean, resample
 from probgen.seeding import seeded
@@ -56,62 +55,48 @@ class Evenly:
         return Points(points, offset, torch.zeros_like(offset[:, 0]))
 
 
-class StandIn:
+class MixtureProposal:
     """Points from a Gaussian mixture that is close to the model, and can be conditioned exactly.
 
-    That is an unconditional model's own base, if it has one. Otherwise it is fitted to draws of
-    the model, side by side with their contexts.
+    That is the model's own base, if it has one. Otherwise it is fitted to draws of the model.
     """
 
-    def __init__(self, chain: DiffusionChain, context: Tensor | None) -> None:
-        self.chain, units = chain, chain.space.units
-        self.free = units.scale > 0
-        if not chain.base.fitted or context is not None:
-            self.parts = self._fitted(chain.contexts.encode(context, chain.like))
-            return
-        parts = chain.base.get(torch.float64).parts()
-        if len(units.whitening):
-            parts = parts.mapped(units.colouring, units.centre)
-        self.parts = parts.within(self.free)
+    def __init__(self, chain: Chain, context: Tensor | None) -> None:
+        self.chain, self.free = chain, chain.space.units.scale > 0
+        self.base = chain.base if chain.base.fitted else self._fitted(context)
 
     def __call__(self, x: Tensor, context: Tensor | None, n: int) -> Points:
         space, units = self.chain.space, self.chain.space.units
-        region = space.region(x)
-        planes = region.planes[..., self.free]
-        if context is not None:
-            planes = torch.cat([planes, context.double()[:, None].expand(-1, 3, -1)], -1)
+        region, law = space.region(x), self.base.warped_law(context, units)
         exact = bool((region.point | region.missing).all())
         size = n if exact else max(4 * n, LEAST_CANDIDATES)
-        points, log_weights = restricted.draw(self.parts, Region(planes), size)
+        points, log_weights, _ = ghk.draw(law, Region(region.planes[..., self.free]), size)
         log_mass = log_mean(log_weights)[:, None]
         variance = (log_weights - log_mass).exp().var(1, correction=int(size > 1)) / size
         if not exact:
             points = points.take_along_dim(resample(log_weights, n)[..., None], 1)
-        offset = log_mass - self.parts.log_prob(points.flatten(0, 1)).view(len(x), n)
+        # A mixture is its own proposal, and needs no weights.
+        offset = log_mass - (0 if self.chain.fits_by_em else law.log_prob(points))
         warped = points.new_zeros(len(x), n, len(self.free))
-        warped[..., self.free] = points[..., : units.dim]
+        warped[..., self.free] = points
         jacobian = torch.as_tensor(space.log_jacobian(x), dtype=offset.dtype, device=x.device)
         return Points(units.whitened(warped), offset + jacobian[..., None], variance)
 
-    def _fitted(self, contexts: Tensor | None) -> Parts:
-        chain, device, found = self.chain, self.chain.like.device, []
+    def _fitted(self, context: Tensor | None) -> BaseMixture:
+        chain: Any = self.chain
+        device, found = chain.like.device, []
         sampler = sampling.diffusion(chain, None, None, "internal")
         with seeded(0, device), chain.mode(training=False):
+            given = chain.contexts.encode(context, chain.like)
+            if given is not None:
+                given = given[torch.randint(len(given), (MODEL_DRAWS,), device=device)]
             for some in pieces(MODEL_DRAWS, chunk_rows(chain)):
-                n = some.stop - some.start
-                given = (
-                    take(contexts, torch.randint(len(contexts), (n,), device=device))
-                    if contexts is not None
-                    else None
-                )
-                x = sampler.run(sampling.fresh_noise(chain, n), given)
-                x = chain.space.units.coloured(x)[:, self.free]
-                found.append(
-                    x
-                    if given is None
-                    else torch.cat([x, given + JITTER * torch.randn_like(given)], 1)
-                )
-        rows = torch.cat(found).cpu()
-        if not rows.isfinite().all():
+                noise = sampling.fresh_noise(chain, some.stop - some.start)
+                x = sampler.run(noise, take(given, some))
+                found.append(chain.space.units.coloured(x)[:, self.free])
+        if not (rows := torch.cat(found).cpu()).isfinite().all():
             raise ValueError("The model's draws are NaN. Train it again, with a smaller lr=.")
-        return Parts(*(v.to(device) for v in mixtures.stacked(Sample.of(rows))))
+        base = BaseMixture(chain.base.given).to(device)
+        ensemble = censored.fit(Sample.of(rows), None if given is None else given[:, : base.given])
+        base.set(*ensemble.flattened(), chain.space.units)
+        return base

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from probgen.algorithms.chunks import chunk_rows, take
 from probgen.algorithms.gaps.filling import check_fillable
-from probgen.algorithms.gaps.proposals import Evenly, StandIn, flattened
+from probgen.algorithms.gaps.proposals import Evenly, MixtureProposal, flattened
 from probgen.algorithms.likelihood import bound, flow
 from probgen.algorithms.likelihood.estimate import Estimate, per_row
 from probgen.algorithms.tabular.start import is_table
@@ -81,6 +81,6 @@ def flow_likelihood(
     return per_row(chain, x, context, seed, "flow", method, block, internal=False)
 
 
-def _stand_in(chain: DiffusionChain, x: Tensor, context: Any) -> StandIn:
+def _stand_in(chain: DiffusionChain, x: Tensor, context: Any) -> MixtureProposal:
     check_fillable(chain, "score")
-    return StandIn(chain, chain.contexts.read_rows(context, len(x)))
+    return MixtureProposal(chain, chain.contexts.read_rows(context, len(x)))

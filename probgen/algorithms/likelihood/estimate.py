@@ -30,9 +30,9 @@ class Estimate:
         stderr: The standard error of each value, shape (N,). Monte Carlo errors are independent
             from row to row; a solver's may not be.
         dim: The number of cells in a row, not counting constant ones.
-        method: What kind of number the value is: "bound", a lower bound on log p(x);
-            "importance", an importance-sampled estimate of it; or "flow", the log density of a
-            diffusion's probability-flow ODE.
+        method: What kind of number the value is: "exact", log p(x) itself; "bound", a lower bound
+            on it; "importance", an importance-sampled estimate of it; or "flow", the log density
+            of a diffusion's probability-flow ODE.
         terms: A bound's parts: value = reconstruction - prior - levels.sum(-1). "levels" has shape
             (N, L - 1): a DDPM's steps 2..T, or a hierarchy's levels 1..L-1.
         pareto_k: How heavy the tail of each row's importance weights is. Above 0.7, the value is

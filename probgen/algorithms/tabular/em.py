@@ -5,7 +5,7 @@ from torch import Tensor
 
 from probgen.algorithms.chunks import pieces
 from probgen.algorithms.tabular.sample import Sample
-from probgen.maths.mixture import Parts
+from probgen.maths.mixture import Components
 
 TOLERANCE = 1e-5  # Of a moment's change in one round, for standardised columns.
 MAX_ROUNDS, MIN_ROUNDS, MAX_PRODUCTS = 2000, 20, 2e10
@@ -14,7 +14,7 @@ MAX_NUMBERS = 1 << 22
 PRIOR_ROWS = 0.01
 
 
-def gaussian(sample: Sample) -> Parts:
+def gaussian(sample: Sample) -> Components:
     """Fit standardised rows. The more is missing, the more rounds that takes."""
     (n, dim), x, counts = sample.x.shape, sample.x, sample.counts
     patterns, which = x.isnan().unique(dim=0, return_inverse=True)
@@ -49,4 +49,4 @@ def gaussian(sample: Sample) -> Parts:
         before, moments = moments, step(*moments)
         if max((a - b).abs().max() for a, b in zip(before, moments, strict=True)) < TOLERANCE:
             break
-    return Parts(x.new_ones(1), moments[0][None], moments[1][None])
+    return Components(x.new_ones(1), moments[0][None], moments[1][None])

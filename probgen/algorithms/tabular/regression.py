@@ -5,9 +5,9 @@ from torch import Tensor
 
 from probgen.algorithms.tabular import em, mixtures
 from probgen.algorithms.tabular.sample import Sample
-from probgen.maths import restricted
+from probgen.maths import ghk
 from probgen.maths.gaussian import LinearGaussian
-from probgen.maths.mixture import Parts
+from probgen.maths.mixture import Components
 from probgen.maths.region import Region
 
 # In rows' worth, for standardised covariates. The last all but ignores them.
@@ -22,7 +22,7 @@ def fit(sample: Sample, context: Tensor) -> LinearGaussian:
     dim = sample.x.shape[1]
     both = sample.having(torch.cat([sample.x, context], 1))
     if both.x.isnan().any():
-        completed = restricted.draw(em.gaussian(both), Region.between(*[both.x] * 3), 1)[0]
+        completed = ghk.draw(em.gaussian(both), Region.between(*[both.x] * 3), 1)[0]
         both = both.having(completed[:, 0])
 
     def solve(rows: Sample, ridge: float) -> tuple[Tensor, Tensor]:
@@ -52,5 +52,5 @@ def fit(sample: Sample, context: Tensor) -> LinearGaussian:
 def log_mass(law: LinearGaussian, planes: Tensor, context: Tensor) -> Tensor:
     """Return that of each box of a `Region`, or its density in the cells that are points."""
     means = law.intercept + context @ law.slopes
-    centred = Parts(means.new_ones(1), 0 * means[:1], law.covariance[None])
-    return restricted.draw(centred, Region(planes - means[:, None]), 1)[1][:, 0]
+    centred = Components(means.new_ones(1), 0 * means[:1], law.covariance[None])
+    return ghk.draw(centred, Region(planes - means[:, None]), 1)[1][:, 0]

@@ -35,13 +35,6 @@ class Sample(NamedTuple):
         """Return other values for the same rows."""
         return self._replace(x=x)
 
-    def shuffled(self, most: int) -> Sample:
-        """Return some of the rows, in a random order that is always the same."""
-        order = torch.randperm(
-            len(self.x), generator=torch.Generator().manual_seed(0), device="cpu"
-        )
-        return self.take(order[:most])
-
     def thinned(self) -> Sample:
         """Keep as many rows as the groups are worth, so that near copies do not pass for heaps.
 
@@ -72,3 +65,8 @@ class Sample(NamedTuple):
         if 3 * fold.bincount().max() > 2 * len(places):
             fold = places % n
         return [fold == i for i in range(int(fold.max()) + 1)]
+
+
+def shuffle(n: int) -> Tensor:
+    """Return a random order of n rows that is always the same."""
+    return torch.randperm(n, generator=torch.Generator().manual_seed(0), device="cpu")

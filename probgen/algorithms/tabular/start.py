@@ -3,14 +3,15 @@
 import torch
 from torch import Tensor
 
-from probgen.algorithms.tabular import mixtures, regression, warps
-from probgen.algorithms.tabular.sample import Sample
+from probgen.algorithms.chunks import take
+from probgen.algorithms.tabular import censored, mixtures, regression, warps
+from probgen.algorithms.tabular.sample import Sample, shuffle
 from probgen.chains.chain import Chain
-from probgen.chains.diffusion import DiffusionChain
 from probgen.maths.gaussian import LinearGaussian
 from probgen.maths.region import Region
 from probgen.maths.warp import interpolate
 from probgen.space.codes import LABEL_SHARE
+from probgen.space.context import ContextSpace
 from probgen.space.rows import RowSpace
 
 MOST_COLUMNS = 256
@@ -26,14 +27,14 @@ def is_table(space: RowSpace) -> bool:
     return len(space.shape) == 1 and not space.likelihood.levels and space.shape[0] <= MOST_COLUMNS
 
 
-def wants_start(chain: Chain) -> bool:
-    return isinstance(chain, DiffusionChain) and chain.tabular
+def suits_mixture(space: RowSpace, contexts: ContextSpace) -> bool:
+    return is_table(space) and contexts.width <= MOST_COLUMNS
 
 
 def wants_warps(chain: Chain) -> bool:
     """A VAE of a table gets warps too, but no whitening, which would tie its cells."""
     real = is_table(chain.space) and chain.space.units.learned
-    return wants_start(chain) or (real and chain.takes_regions and not chain.options["scale"])
+    return chain.tabular or (real and chain.takes_regions and not chain.options["scale"])
 
 
 def shape_units(chain: Chain, sample: Sample, held_out: Tensor) -> None:
@@ -47,9 +48,10 @@ def shape_units(chain: Chain, sample: Sample, held_out: Tensor) -> None:
     every = torch.cat([sample.x[::stride], held_out[:MOST_ROWS:stride].to(sample.x)])
     tame = warps.taming(_prepared(chain, every).masked_fill(every.isnan().cpu(), torch.nan))
     units.reshape(tame)
-    if not (wants_start(chain) or chain.space.codes):  # That is all for a VAE of plain numbers.
+    if not (chain.tabular or chain.space.codes):  # That is all for a VAE of plain numbers.
         return
-    sample = sample.take(~sample.x.isnan().any(1).cpu()).shuffled(MOST_ROWS)
+    sample = sample.take(~sample.x.isnan().any(1).cpu())
+    sample = sample.take(shuffle(len(sample.x)))
     if len(x := sample.x) < LEAST_ROWS:
         return
     standard, held = _prepared(chain, x), _prepared(chain, held_out[:MOST_ROWS])
@@ -61,7 +63,7 @@ def shape_units(chain: Chain, sample: Sample, held_out: Tensor) -> None:
         line[:, free] = knots  # A constant column stays at 0.
         knots, standard, held = line, interpolate(standard, *line)[0], interpolate(held, *line)[0]
     knots = warps.composed(tame, knots)
-    if not wants_start(chain):
+    if not chain.whitens:
         return units.reshape(knots)
     matrix = _embedded(mixtures.whitening(sample.having(standard[:, free])), free)
     # Except that none of them may be blown up, as one in an otherwise constant column would be.
@@ -71,29 +73,38 @@ def shape_units(chain: Chain, sample: Sample, held_out: Tensor) -> None:
     units.reshape(knots, sample.mean(standard), matrix)
 
 
-def fit_base(chain: Chain, sample: Sample) -> None:
-    """Fit the mixture whose denoiser an untrained network is to correct."""
-    assert isinstance(chain, DiffusionChain)
-    free = _free(chain)
-    # A mixture that ignores the context would only be something for the network to undo.
-    if len(sample.x) < LEAST_ROWS or chain.contexts.width:
-        return
+def fit_base(
+    chain: Chain, sample: Sample, context: Tensor | None, *, of_boxes: bool, deadline: float
+) -> None:
+    """Fit the chain's mixture.
+
+    Args:
+        of_boxes: Whether the mass of intervals counts, or the density of random points in them.
+    """
+    space, free, order = chain.space, _free(chain), shuffle(len(sample.x))
+    sample, x = sample.take(order), sample.x[order].detach().to(chain.like.device)
+    given = chain.contexts.encode(take(context, order), chain.like)
+    given = None if given is None else given[:, : chain.base.given].cpu().double()
     # Before whitening, which has seen these rows and so would mislead the cross-validation.
-    codes, sample = chain.space.codes, sample.shuffled(MOST_ROWS)
-    labels = None if codes is None else sample.x.cpu()[:, codes.labelled.cpu() & free]
-    found = mixtures.stacked(sample.having(_prepared(chain, sample.x)[:, free]), labels)
-    chain.set_base(found, found.means[:0])
+    points = _prepared(chain, x).masked_fill(x.isnan().cpu(), torch.nan)[:, free]
+    ensemble = censored.fit(
+        sample.having(points),
+        given,
+        boxes=Region(space.region(x).planes.cpu()[..., free]) if of_boxes else None,
+        labels=None if space.codes is None else x.cpu()[:, space.codes.labelled.cpu() & free],
+        single=chain.single,
+        deadline=deadline,
+    )
+    chain.base.set(*ensemble.flattened(), space.units, chain.finest_variance)
 
 
 def wants_gaussian(chain: Chain) -> bool:
-    narrow = is_table(chain.space) and chain.contexts.width <= MOST_COLUMNS
-    return narrow and chain.holds_gaussians and all(p.requires_grad for p in chain.parameters())
+    trained = all(p.requires_grad for p in chain.parameters())
+    return suits_mixture(chain.space, chain.contexts) and chain.holds_gaussians and trained
 
 
-def fit_gaussian(chain: Chain, sample: Sample, context: Tensor | None) -> LinearGaussian | None:
-    """Fit the Gaussian of the free cells, in warped coordinates, if there are rows enough."""
-    if len(sample.x) < LEAST_ROWS:
-        return None
+def fit_gaussian(chain: Chain, sample: Sample, context: Tensor | None) -> LinearGaussian:
+    """Fit the Gaussian of the free cells, in warped coordinates."""
     rows, given = _prepared(chain, sample.x), chain.contexts.encode(context, chain.like)
     rows = rows.masked_fill(sample.x.isnan().cpu(), torch.nan)[:, _free(chain)]
     return regression.fit(sample.having(rows), rows[:, :0] if given is None else given.to(rows))

@@ -119,7 +119,7 @@ class _Judge:
         self.parts = max(1, min(12, len(x) // (10 * x.shape[1] + 20)))
 
     def afresh(self, warps: list[Knots]) -> tuple[float, Tensor]:
-        start = mixtures.clusters(interpolate(self.x, *padded(warps))[0], self.parts, 0)
+        start = mixtures.kmeans(interpolate(self.x, *padded(warps))[0], self.parts, 0)
         return self.score(warps, start, passes=30)
 
     def score(self, warps: list[Knots], shares: Tensor, passes: int = 2) -> tuple[float, Tensor]:
@@ -127,7 +127,7 @@ class _Judge:
         variances, axes = torch.linalg.eigh(torch.atleast_2d(y.T.cov()))
         scales = variances.clamp(min=mixtures.LEAST_VARIANCE).rsqrt()
         white = Sample.of((y - y.mean(0)) @ axes * scales)
-        _, log_parts = mixtures.improve(white, shares, passes)
+        _, log_parts = mixtures.em(white, shares, passes)
         value = (log_parts.logsumexp(1) + slopes.log().sum(1)).mean() + scales.log().sum()
         knots = sum(k.shape[1] - 2 for k in warps)
         return float(value) - self.knot_cost * knots, log_parts.softmax(1)

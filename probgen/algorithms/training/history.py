@@ -23,7 +23,7 @@ class History:
         best_step: The step whose averaged weights the model now has. It is 0 if the model was
             left as the Gaussian that its training did not beat.
         skipped: The steps left out because their loss or gradient was not finite.
-        stopped: Why the run ended: "converged", "steps" or "max_seconds".
+        stopped: Why the run ended: "converged", "steps", "max_seconds" or "stop".
         seconds: How long this call took.
         gaussian_loss: The validation loss of the table's Gaussian, if the model had one to beat.
     """
@@ -57,6 +57,8 @@ class History:
         return best
 
     def __repr__(self) -> str:
+        if not self.steps:  # A mixture's.
+            return f"History(EM in {self.seconds:.1f} s, stopped: {self.stopped})"
         return (
             f"History({self.steps} steps in {self.seconds:.1f} s, stopped: {self.stopped}, "
             f"best validation loss {self.best_loss:.4f} at step {self.best_step})"

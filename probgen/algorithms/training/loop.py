@@ -4,6 +4,7 @@ import math
 import sys
 import time
 import warnings
+from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
@@ -12,8 +13,8 @@ from tqdm.auto import tqdm
 
 from probgen.algorithms.devices import choose_device, moved
 from probgen.algorithms.files import PathLike
-from probgen.algorithms.tabular import start
 from probgen.algorithms.team import Team, join
+from probgen.algorithms.training import by_em
 from probgen.algorithms.training.checkpoint import Checkpoint
 from probgen.algorithms.training.history import History
 from probgen.algorithms.training.holdout import MOST_HELD_OUT
@@ -32,6 +33,7 @@ from probgen.algorithms.training.preparing import (
 )
 from probgen.algorithms.training.run import Run
 from probgen.algorithms.training.sources import (
+    Source,
     Transform,
     open_source,
     to_internal,
@@ -56,6 +58,7 @@ def fit(
     validation: Any = None,
     steps: int | None = None,
     max_seconds: float | None = None,
+    stop: Callable[[History], bool] | None = None,
     batch_size: int | None = None,
     lr: float | None = None,
     objective: str = "elbo",
@@ -72,6 +75,8 @@ def fit(
 ) -> History:
     """Train a model in place, and leave it with the averaged weights that validated best.
 
+    A `Mixture` is fitted by EM, on all the rows, and refuses the options about gradient steps.
+
     Args:
         data: A tensor, array or DataFrame, rows first and with NaN in any gaps, or a DataLoader
             of x or (x, context).
@@ -82,6 +87,7 @@ def fit(
             out. By default a tenth, up to 4096 rows. With 0, the training rows serve.
         steps: Run exactly this many steps, rather than until the validation loss stops falling.
         max_seconds: Stop after about this long at the latest.
+        stop: Is given the history after each check, and ends the run by returning True.
         batch_size: Rows per step. A DataLoader keeps its own.
         lr: Adam's learning rate before the first plateau. By default it suits the widest layer.
         objective: "elbo"; for a VAE also "iwae", the importance-weighted bound; for a DDPM also
@@ -105,9 +111,19 @@ def fit(
         raise ValueError(f"fit takes a probgen model and then data, got {type(model).__name__}.")
     steps = None if steps is None else whole("steps", steps)
     deadline = math.inf if max_seconds is None else started + positive("max_seconds", max_seconds)
+    designed = weights is not None or groups is not None
+    if model.fits_by_em:
+        unused = {"validation": validation, "steps": steps, "batch_size": batch_size, "lr": lr}
+        unused |= {"samples": samples, "loss": loss, "checkpoint": checkpoint, "stop": stop}
+        by_em.refuse_options(unused | {"objective": None if objective == "elbo" else objective})
+        source = _open(model, data, context, transform, weights, groups, True, progress)
+        history = by_em.fit(model, source, deadline, designed=designed)
+        history.seconds = time.monotonic() - started
+        model.to(choose_device(model, device, 0)).history = history  # type: ignore[assignment]
+        return history
     check_objective(model, objective, loss, samples)
     if samples is None:
-        samples = IWAE_SAMPLES if objective == "iwae" else 1 + start.wants_start(model)
+        samples = IWAE_SAMPLES if objective == "iwae" else 1 + model.tabular
     samples = whole("samples", samples)
     team = join() if distributed else Team()
     batch_size = choose_batch_size(model, data, batch_size, team.size)
@@ -120,11 +136,7 @@ def fit(
     target = choose_device(model, device, passes)
     team, exact = team.on(target), seed is not None
 
-    if learn_units and model.untrained and not model.space.units.is_set:
-        model.space.infer_table(data, model.options.get("scale"))
-    if progress and model.space.table is not None:
-        tqdm.write(str(model.space.table), sys.stderr)
-    source = open_source(model, data, context, transform, "data", weights=weights, groups=groups)
+    source = _open(model, data, context, transform, weights, groups, learn_units, progress)
     train, held = hold_out(source, validation, steps is not None or max_seconds is not None)
     saver = None
     if checkpoint is not None:
@@ -142,11 +154,13 @@ def fit(
         fill_gaps(train, held)
         # Before the units are set, so that bad validation rows leave the model as it was.
         held_out = held.gather(MOST_HELD_OUT if held is train else math.inf)
-        gaussian, designed = None, weights is not None or groups is not None
+        gaussian = None
         if saver is not None and saver.saved is not None:
             saver.restore_model(model, steps)
         elif learn_units and model.untrained:
-            gaussian = learn_from_data(model, source, train, held_out[0], designed=designed)
+            gaussian = learn_from_data(
+                model, source, train, held_out[0], designed=designed, deadline=deadline
+            )
         held_out, gaussian = agree(team, model, held_out), team.gather(gaussian)[0]
         with moved(model, target, stay=device is not None), model.mode(training=True):
             goal = choose_objective(model, objective, samples, loss, bfloat16)
@@ -164,7 +178,7 @@ def fit(
                 )
                 step, together = Step(goal, run.optimizer, batches), team.size == 1
                 try:
-                    _drive(run, step, steps, deadline, saver, progress)
+                    _drive(run, step, steps, deadline, stop, saver, progress)
                     together = True
                 finally:
                     model.history = run.history  # type: ignore[assignment]
@@ -176,11 +190,30 @@ def fit(
     return run.history
 
 
+def _open(
+    model: Chain,
+    data: Any,
+    context: Any,
+    transform: Transform | None,
+    weights: Any,
+    groups: Any,
+    learn_units: bool,
+    progress: bool,
+) -> Source:
+    """Give a new model the data's columns, show their types, and return the rows."""
+    if learn_units and model.untrained and not model.space.units.is_set:
+        model.space.infer_table(data, model.options.get("scale"))
+    if progress and model.space.table is not None:
+        tqdm.write(str(model.space.table), sys.stderr)
+    return open_source(model, data, context, transform, "data", weights=weights, groups=groups)
+
+
 def _drive(
     run: Run,
     step: Step,
     steps: int | None,
     deadline: float,
+    stop: Callable[[History], bool] | None,
     saver: Checkpoint | None,
     progress: bool,
 ) -> None:
@@ -194,6 +227,9 @@ def _drive(
             if history.steps == run.next_check:
                 run.check()
                 bar.set_postfix_str(f"best validation loss {history.best_loss:.4f}", refresh=False)
+                if stop is not None and stop(history):
+                    history.stopped = "stop"
+                    break
             now = time.monotonic()
             if _late(run, now, deadline):
                 history.stopped = "max_seconds"

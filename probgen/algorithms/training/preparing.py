@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from probgen.algorithms.gaps.filling import Filler
+from probgen.algorithms.gaps.filling import MixtureImputer
 from probgen.algorithms.tabular import start
 from probgen.algorithms.team import Team
 from probgen.algorithms.training.checkpoint import model_digest
@@ -72,13 +72,17 @@ def hold_out(source: Source, validation: Any, limited: bool) -> tuple[Source, So
     return train, held or train
 
 
-def fill_gaps(train: Source, held: Source) -> None:
-    """Complete a diffusion's rows, from a mixture that has seen only those to be trained on."""
+def fill_gaps(train: Source, held: Source, *, quickly: bool = False) -> None:
+    """Complete a diffusion's rows, from a mixture that has seen only those to be trained on.
+
+    Args:
+        quickly: One Gaussian will do.
+    """
     holed = [s for s in dict.fromkeys([train, held]) if isinstance(s, ArraySource) and s.gaps]
     if holed and not train.chain.takes_regions:
-        filler = Filler(train.chain, *train.sample(start.MOST_ROWS))
+        imputer = MixtureImputer(train.chain, *train.sample(start.MOST_ROWS), single=quickly)
         for source in holed:
-            source.fill(filler)
+            source.fill(imputer)
 
 
 def set_up(model: Chain, data: Any, context: Any) -> None:
@@ -87,14 +91,29 @@ def set_up(model: Chain, data: Any, context: Any) -> None:
     model.space.learn((x for x, _ in source.once()), source.columns)
     if start.wants_warps(model):
         train, held = source.split(None)
-        fill_gaps(train, held or train)
+        fill_gaps(train, held or train, quickly=model.fits_by_em)
         rows = train.sample(start.MOST_ROWS)[0]
         start.shape_units(model, rows, held.gather()[0] if held else rows.x[:0])
     model.contexts.learn((c for _, c in source.once()), source.context_columns)
 
 
+def set_units(model: Chain, source: Source) -> bool:
+    """Standardise the rows and the contexts, if need be. Returns whether the rows needed it."""
+    if unset := not model.space.units.is_set:
+        model.space.learn((x for x, _ in source.once()), source.columns)
+    if model.contexts.units is not None and not model.contexts.units.is_set:
+        model.contexts.learn((c for _, c in source.once()), source.context_columns)
+    return unset
+
+
 def learn_from_data(
-    model: Chain, source: Source, train: Source, held_out: torch.Tensor, *, designed: bool
+    model: Chain,
+    source: Source,
+    train: Source,
+    held_out: torch.Tensor,
+    *,
+    designed: bool,
+    deadline: float,
 ) -> LinearGaussian | None:
     """Set whatever units are not yet set, and give a table's DDPM its mixture.
 
@@ -104,17 +123,14 @@ def learn_from_data(
     Returns:
         The rows' Gaussian, if the model's weights can hold one.
     """
-    unset = not model.space.units.is_set
-    if unset:
-        model.space.learn((x for x, _ in source.once()), source.columns)
+    unset = set_units(model, source)
     if start.wants_warps(model):
-        rows = train.sample(start.MOST_ROWS)[0]
+        rows, context = train.sample(start.MOST_ROWS)
         if unset or designed:
             start.shape_units(model, rows, held_out)
-        if start.wants_start(model):
-            start.fit_base(model, rows)
-    if model.contexts.units is not None and not model.contexts.units.is_set:
-        model.contexts.learn((c for _, c in source.once()), source.context_columns)
+        roomy = start.suits_mixture(model.space, model.contexts)
+        if model.tabular and roomy and len(rows.x) >= start.LEAST_ROWS:
+            start.fit_base(model, rows, context, of_boxes=False, deadline=deadline)
     if start.wants_gaussian(model) and (most := start.gaussian_rows(model, train.rows, train.gaps)):
         return start.fit_gaussian(model, *train.sample(most))
     return None

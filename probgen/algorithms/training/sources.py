@@ -20,7 +20,7 @@ from torch.utils.data import (
 
 from probgen.algorithms.chunks import take
 from probgen.algorithms.devices import sent
-from probgen.algorithms.gaps.filling import Filler
+from probgen.algorithms.gaps.filling import MixtureImputer
 from probgen.algorithms.tabular.sample import Sample
 from probgen.algorithms.team import Team
 from probgen.algorithms.training import holdout
@@ -165,14 +165,14 @@ class ArraySource(Source):
         size = 1024 if self.transform else max(1, PIECE_CELLS // self.x[0].numel())
         return map(self._rows, self._own().split(size))
 
-    def fill(self, filler: Filler) -> None:
+    def fill(self, imputer: MixtureImputer) -> None:
         own = self._own()
         holed = torch.cat([i[self.x[i].isnan().any(1)] for i in own.split(1 << 16)])
         if len(holed):
             copies = min(MOST_COPIES, math.ceil(FILLED_ROWS / len(holed)))
             self.slots = torch.full((len(self.x),), -1, device=own.device)
             self.slots[holed] = torch.arange(len(holed), device=own.device)
-            self.fills = filler(self.x[holed], take(self.context, holed), copies)
+            self.fills = imputer(self.x[holed], take(self.context, holed), copies)
 
     def gather(self, most: float = math.inf) -> Rows:
         index, weights = self.index, self.weights[self.index]

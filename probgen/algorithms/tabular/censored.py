@@ -1,0 +1,119 @@
+"""Fitting an ensemble to rows whose cells may be intervals or gaps, by stochastic EM.
+
+Gaps start as draws of the Gaussian that exact EM finds. Then each round draws a point in every
+row's box from the ensemble, and refits it to those (Celeux and Diebolt, 1985).
+"""
+
+import math
+import time
+
+import torch
+from torch import Tensor
+
+from probgen.algorithms.tabular import em, stacking
+from probgen.algorithms.tabular.mixtures import Fitter
+from probgen.algorithms.tabular.sample import Sample
+from probgen.algorithms.tabular.stacking import Ensemble, Member
+from probgen.maths import ghk
+from probgen.maths.mixture import Components, Experts
+from probgen.maths.region import Region
+from probgen.maths.weights import log_mean, resample
+from probgen.seeding import seeded
+
+MIN_ROWS = 5
+JITTER = 1e-3  # One-hot contexts add up to 1, which no Gaussian fits without a little noise.
+MAX_ROUNDS, MAX_WORK = 30, 2e9  # The latter as N * K * D^2, over all rounds.
+TOLERANCE = 1e-3  # Of a round's gain, in nats for each cell.
+CANDIDATES, PASSES = 4, 3
+# With this share of the cells missing, the members are chosen again once the gaps are drawn well.
+MANY_GAPS = 0.02
+
+
+def fit(
+    points: Sample,
+    context: Tensor | None = None,
+    *,
+    boxes: Region | None = None,
+    labels: Tensor | None = None,
+    single: bool = False,
+    deadline: float = math.inf,
+) -> Ensemble:
+    """Fit standardised rows that are in a random order. The result is always the same.
+
+    Args:
+        points: A point in each cell's interval, or NaN.
+        boxes: The intervals, if it is their mass that counts, and not the density of the points.
+        labels: See `stacking.stacked`.
+        single: Fit just one Gaussian.
+    """
+    context = points.x[:, :0] if context is None else context.to(points.x)
+    (_, dim), given = points.x.shape, context.shape[1]
+    rows = slice(stacking.max_rows(dim + given))
+    points, context = points.take(rows), context[rows]
+    labels = _with_context(points.x[:, :0] if labels is None else labels[rows], context)
+    gaps = points.x.isnan()
+    boxes = Region.between(*[points.x] * 3) if boxes is None else boxes[rows]
+
+    def choose(sample: Sample) -> Ensemble:
+        if not single:
+            return stacking.stacked(sample, labels, given, deadline)
+        gaussian = Fitter(sample).gaussian()
+        return Ensemble([Member(1, gaussian)], gaussian, given)
+
+    with seeded(0):
+        jittered = context + JITTER * torch.randn_like(context)
+        sample = points.having(torch.cat([points.x, jittered], 1))
+        if gaps.any() or len(gaps) < MIN_ROWS:
+            gaussian = em.gaussian(sample)
+            if len(gaps) < MIN_ROWS:
+                return Ensemble([Member(1, gaussian)], gaussian, given)
+            drawn = ghk.draw(gaussian, Region.between(*[sample.x] * 3), 1).points[:, 0]
+            sample = sample.having(drawn)
+        ensemble, sample = _converge(choose(sample), sample, boxes, context, deadline)
+        clustered = any(len(m.components.weights) > 1 and m.weight > 0.2 for m in ensemble.members)
+        if clustered and gaps.double().mean() > MANY_GAPS and time.monotonic() < deadline:
+            x = torch.cat([torch.where(gaps, sample.x[:, :dim], points.x), jittered], 1)
+            ensemble, _ = _converge(choose(sample.having(x)), sample, boxes, context, deadline)
+    return ensemble
+
+
+def law(ensemble: Ensemble, context: Tensor) -> Components:
+    """Return that of each row, given contexts (N, C), where C may be 0."""
+    joint, members = ensemble.flattened()
+    if not ensemble.given:
+        return joint._replace(weights=joint.weights / joint.weights.sum())
+    return Experts.of(joint, members, ensemble.given).given(context).components()
+
+
+def _converge(
+    ensemble: Ensemble, sample: Sample, boxes: Region, context: Tensor, deadline: float
+) -> tuple[Ensemble, Sample]:
+    """Take rounds until the likelihood of the rows that are no points stops rising."""
+    rows, dim = (~boxes.point).any(1).nonzero()[:, 0], boxes.point.shape[1]
+    work = len(rows) * len(ensemble.flattened()[1]) * dim**2
+    boxes, before = boxes[rows], -math.inf
+    draws = 1 if (boxes.point | boxes.missing).all() else CANDIDATES
+    for _ in range(min(MAX_ROUNDS, math.ceil(MAX_WORK / work)) if len(rows) else 0):
+        if time.monotonic() > deadline:
+            break
+        found = ghk.draw(law(ensemble, context[rows]), boxes, draws)
+        now = float(sample.take(rows).mean(log_mean(found.log_weights).clamp(min=-1e3)))
+        if now < before + TOLERANCE * dim:
+            break
+        x, before = sample.x.clone(), now
+        x[rows, :dim] = found.points.take_along_dim(resample(found.log_weights, 1)[..., None], 1)[
+            :, 0
+        ]
+        sample = sample.having(x)
+        ensemble = ensemble.refitted(sample, PASSES)
+    return ensemble, sample
+
+
+def _with_context(labels: Tensor, context: Tensor) -> Tensor:
+    """Put first a label for each combination of the context's two-valued columns."""
+    labels = labels.nan_to_num(-1)  # A missing label is one of its own.
+    binary = ((context == context.amax(0)) | (context == context.amin(0))).all(0)
+    if not binary.any():
+        return labels
+    combinations = context[:, binary].unique(dim=0, return_inverse=True)[1]
+    return torch.cat([combinations[:, None].to(labels), labels], 1)

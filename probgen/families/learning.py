@@ -1,0 +1,223 @@
+"""`learn`: fitting the families that suit some data, and keeping the best."""
+
+import math
+import sys
+import time
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+lazy from pandas import DataFrame
+
+from probgen.algorithms.chunks import take
+from probgen.algorithms.devices import choose_device
+from probgen.algorithms.tabular import start
+from probgen.algorithms.tabular.sample import Sample, shuffle
+from probgen.algorithms.training import by_em, preparing
+from probgen.algorithms.training.history import History
+from probgen.algorithms.training.loop import fit
+from probgen.algorithms.training.sources import ArraySource, Source
+from probgen.checks import positive
+from probgen.families.base import Blueprint, Family
+from probgen.families.ddpm import DDPM
+from probgen.families.mixture import Mixture
+from probgen.families.vae import VAE
+from probgen.seeding import seeded
+
+MIN_ROWS = 10
+NETWORK_ROWS = 500  # On a table of fewer, no network is tried, and a fifth is held out.
+# Rows on which a mixture is scored, a network, and a network that was dropped.
+MIXTURE_SCORED, NETWORK_SCORED, DROPPED_SCORED = 4096, 256, 32
+MIN_JUDGED = 10  # Independent held-out rows or groups, for one candidate to displace another.
+# A network is dropped if this many more doublings of its steps, each gaining as much as the last,
+# would not put it ahead by a margin that is worth its slower scores and draws.
+DOUBLINGS, MARGIN = 3, 0.02
+MIN_STEPS, ROWS_PER_STEP = 300, 20  # Before that is asked.
+TRAINING_SHARE = 0.7  # Of the time left. The rest is for scoring.
+
+
+class Candidate(NamedTuple):
+    model: Family
+    scores: Tensor  # Of the first held-out rows.
+    dropped: bool = False
+    note: str = ""
+
+
+def learn(
+    data: Any,
+    context: Any = None,
+    *,
+    weights: Any = None,
+    groups: Any = None,
+    types: Any = None,
+    likelihood: str = "gaussian",
+    levels: int | None = None,
+    max_seconds: float | None = None,
+    device: Any = None,
+    progress: bool = True,
+    seed: int | None = None,
+) -> Family:
+    """Fit the families that suit the data, and return the one that does best on held-out rows.
+
+    A table gets a `Mixture`, and from 500 rows on a `DDPM` and a `VAE` too. Other data get those
+    two. A network is dropped once it is unlikely to win, and has to win by a standard error. The
+    result's `selection` shows how each did.
+
+    Args:
+        data, context, types, likelihood, levels: As in `from_data`.
+        weights, groups, device, progress: As in `fit`.
+        max_seconds: About how long all the training may take.
+    """
+    limit = math.inf if max_seconds is None else positive("max_seconds", max_seconds)
+    deadline = time.monotonic() + limit
+    plan = Blueprint.of(data, context, types, {"likelihood": likelihood, "levels": levels})
+    if progress and plan.table is not None:
+        tqdm.write(str(plan.table), sys.stderr)
+    with seeded(seed):
+        contest = _Contest(plan, data, context, {"weights": weights, "groups": groups})
+        if contest.tabular:
+            contest.enter_mixture("Mixture", time.monotonic() + limit / 3)
+            contest.enter_mixture("Gaussian", math.inf, single=True)
+        for turn, family in enumerate(networks := contest.networks()):
+            seconds = TRAINING_SHARE * (deadline - time.monotonic()) / (len(networks) - turn)
+            if seconds > 0 or not contest.candidates:
+                contest.enter_network(family, max(seconds, 1e-3), device, progress)
+        name = contest.winner()
+        model = contest.candidates[name].model
+        if model.fits_by_em and time.monotonic() < deadline:
+            contest.refit(model, deadline)
+    model.selection = contest.table(name)
+    if progress:
+        tqdm.write(model.selection.round(3).to_string(), sys.stderr)
+    return model.to(choose_device(model, device, 0))
+
+
+class _Contest:
+    """Candidates that share their columns' types, and the rows that are held out from them all."""
+
+    def __init__(self, plan: Blueprint, data: Any, context: Any, design: dict[str, Any]) -> None:
+        self.plan, self.data, self.context, self.design = plan, data, context, design
+        self.candidates: dict[str, Candidate] = {}
+        reader = plan.build(VAE, width=1)
+        self.tabular = reader.space.units.learned and start.suits_mixture(
+            reader.space, reader.contexts
+        )
+        self.source = self._open(reader)
+        self.share = 0.2 if self.tabular and self.source.rows < NETWORK_ROWS else None
+        held = self.source.split(self.share)[1]
+        if held is None or self.source.rows < MIN_ROWS:
+            raise ValueError(
+                f"learn cannot hold out rows to choose by: there are fewer than {MIN_ROWS}, or "
+                "they are all of one group. Build a Mixture with from_data, and fit that."
+            )
+        sample, given = held.sample(MIXTURE_SCORED)
+        order = shuffle(len(sample.x))
+        self.held, self.given = sample.take(order), take(given, order)
+
+    def networks(self) -> list[type[Family]]:
+        if self.tabular:
+            return [DDPM, VAE] if self.share is None else []
+        diffuses = self.plan.options["likelihood"] in ("gaussian", "discretized")
+        return [VAE, DDPM] if diffuses and not self.source.gaps else [VAE]
+
+    def enter_mixture(self, name: str, deadline: float, **options: Any) -> None:
+        model = self.plan.build(Mixture, **options)
+        preparing.set_units(model, source := self._open(model))
+        model.history = by_em.fit(model, source.split(self.share)[0], deadline, designed=True)
+        self.candidates[name] = Candidate(model, self._score(model, MIXTURE_SCORED))
+
+    def refit(self, model: Family, deadline: float) -> None:
+        """Give a mixture the held-out rows too, unless there is no time to do as well as before."""
+        before = {name: v.clone() for name, v in model.state_dict().items()}
+        if by_em.fit(model, self._open(model), deadline, designed=False).stopped != "converged":
+            model.load_state_dict(before)
+
+    def enter_network(
+        self, family: type[Family], seconds: float, device: Any, progress: bool
+    ) -> None:
+        started, model = time.monotonic(), self.plan.build(family)
+        preparing.set_up(model, self.data, self.context)
+        leader = max(map(self._mean, self.candidates.values()), default=-math.inf)
+
+        def hopeless(history: History) -> bool:
+            if not self.tabular or history.steps < max(MIN_STEPS, self.source.rows / ROWS_PER_STEP):
+                return False
+            checks = zip(history.checked_at, history.validation_loss, strict=True)
+            earlier = min((v for step, v in checks if 2 * step <= history.steps), default=math.inf)
+            best = min(history.validation_loss)
+            # A diffusion's bound is loose, but at its first check it is just the mixture.
+            zero = self._mean(self.candidates["Mixture"]) + history.validation_loss[0]
+            score = (zero if model.tabular else 0) - best
+            return (
+                score + DOUBLINGS * (earlier - best) < leader + MARGIN * model.space.units.dim**0.5
+            )
+
+        def stop(history: History) -> bool:
+            bar.update(history.steps - bar.n)
+            return hopeless(history)
+
+        seconds = max(1e-3, seconds - (time.monotonic() - started))
+        options: dict[str, Any] = self.design | {
+            "max_seconds": None if seconds == math.inf else seconds
+        }
+        options |= {"stop": stop, "device": device, "progress": False, "distributed": False}
+        with tqdm(desc=model.family, unit=" steps", disable=not progress) as bar:
+            history = fit(model, self.data, self.context, **options)
+        dropped = history.stopped == "stop"
+        note = {"stop": "dropped", "max_seconds": "out of time"}.get(history.stopped)
+        scores = self._score(model, DROPPED_SCORED if dropped else NETWORK_SCORED)
+        note = f"{note} at step {history.steps}" if note else ""
+        self.candidates[model.family] = Candidate(model, scores, dropped, note)
+
+    def winner(self) -> str:
+        """Candidates come simplest first, and a later one has to win by its standard error."""
+        best, *others = (name for name, entry in self.candidates.items() if not entry.dropped)
+        for name in others:
+            scores = [self.candidates[key].scores for key in (name, best)]
+            n = min(map(len, scores))
+            gain, error = _estimate(self.held, scores[0][:n] - scores[1][:n])
+            if gain > error and len(self.held.groups[:n].unique()) >= MIN_JUDGED:
+                best = name
+        return best
+
+    def table(self, winner: str) -> DataFrame:
+        """A candidate that was scored on fewer rows goes by its difference from the first."""
+        first = next(iter(self.candidates.values())).scores
+        gaussian = self.candidates["Gaussian"].scores if self.tabular else first * math.nan
+        rows: dict[str, list[Any]] = {}
+        for name, (_, scores, _, note) in self.candidates.items():
+            row: list[Any] = []
+            for zero in (0 * first, gaussian):
+                if len(scores) == len(first):
+                    row += _estimate(self.held, scores - zero)
+                    continue
+                mean, error = _estimate(self.held, first - zero)
+                gain, spread = _estimate(self.held, scores - first[: len(scores)])
+                row += [mean + gain, math.hypot(error, spread)]
+            rows[name] = [*row, "; ".join(filter(None, ["chosen" * (name == winner), note]))]
+        columns = ["log_likelihood", "stderr", "over_gaussian", "over_gaussian_stderr", "note"]
+        table = DataFrame.from_dict(rows, "index", columns=columns)
+        return table.loc[sorted(rows, key=lambda name: (name != winner, -rows[name][0]))]
+
+    def _open(self, model: Family) -> Source:
+        return ArraySource(model, self.data, self.context, None, "data", **self.design)
+
+    def _score(self, model: Family, rows: int) -> Tensor:
+        some = slice(rows)
+        return model.log_likelihood(self.held.x[some], take(self.given, some)).value.double().cpu()
+
+    def _mean(self, candidate: Candidate) -> float:
+        first = next(iter(self.candidates.values())).scores
+        gain = _estimate(self.held, candidate.scores - first[: len(candidate.scores)])[0]
+        return -math.inf if candidate.dropped else _estimate(self.held, first)[0] + gain
+
+
+def _estimate(held: Sample, values: Tensor) -> tuple[float, float]:
+    """Return the weighted mean of the first rows' values, and its cluster-robust standard error."""
+    held = held.take(slice(len(values)))
+    mean, (groups, which) = held.mean(values), held.groups.unique(return_inverse=True)
+    shares = held.weights * (values - mean) / held.weights.sum()
+    totals = torch.zeros_like(groups, dtype=shares.dtype).index_add(0, which, shares)
+    variance = float(totals.square().sum()) * len(groups) / (len(groups) - 1 or math.nan)
+    return float(mean), math.sqrt(variance)
