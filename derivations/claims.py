@@ -1,6 +1,7 @@
 """The index of claims, which the pages state.
 
-D is for diffusion, V for the VAE, K for Markov kernels, Z for the evidence, and E for errata.
+D is for diffusion, V for the VAE, T for tables, K for Markov kernels, Z for the evidence, and E for
+errata.
 """
 
 CLAIMS = {
@@ -87,6 +88,11 @@ CLAIMS = {
     "V28": "Binary cross-entropy is minus that",
     "V29": "The conditional VAE's bound",
     "V30": "Averaging weights before the log tightens the bound",
+    "T1": "A row's density gains the Jacobian of its codes, warps and whitening",
+    "T2": "Rows are boxes, whose masses sum to one",
+    "T3": "The GHK weight is an unbiased estimate of a box's mass",
+    "T4": "That weight is exact, if every cell is a point or a gap",
+    "T5": "A mixture given its context is a mixture of regressions",
     "K1": "A metric's four operations are those of one matrix",
     "K2": "Leapfrog is reversible, keeps volume, and is of second order",
     "K3": "The Metropolis step gives detailed balance",

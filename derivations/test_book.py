@@ -30,8 +30,8 @@ def test_every_claim_has_a_property_and_every_condition_a_counter_example():
 
 
 def test_every_claim_is_stated_once():
-    heads = re.findall(r"^(?:\*\*([DVKZ\d, ]+)\.\*\*|## (E\d+)$)", "".join(PAGES.values()), re.M)
-    assert sorted(re.findall(r"[DVKZE]\d+", str(heads))) == sorted(CLAIMS)
+    heads = re.findall(r"^(?:\*\*([DVTKZ\d, ]+)\.\*\*|## (E\d+)$)", "".join(PAGES.values()), re.M)
+    assert sorted(re.findall(r"[DVTKZE]\d+", str(heads))) == sorted(CLAIMS)
 
 
 def test_the_pages_link_to_exactly_the_properties_that_exist():

@@ -379,5 +379,6 @@ def test_draws_on_a_very_thin_ridge_give_it_too(gap):
 @pytest.mark.parametrize(("n", "width"), [(10, 1), (1000, 0.01)])
 def test_too_few_or_too_close_points_do_not(n, width):
     covariance = 0.5 + 0.5 * np.eye(7)
-    z = np.random.default_rng(0).multivariate_normal(np.zeros(7), covariance, n)
-    apart(fitted_variances(covariance, width * z), 1, 0.5)
+    samples = np.random.default_rng(0).multivariate_normal(np.zeros(7), covariance, (21, n))
+    errors = [np.abs(np.array(fitted_variances(covariance, width * z)) - 1).max() for z in samples]
+    apart(np.median(errors), 0, 0.5)

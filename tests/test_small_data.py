@@ -20,7 +20,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, "Mixture"])
 def test_a_default_fit_is_within_half_a_nat_of_least_squares(family, case):
     n, dim, given, copies = CASES[case]
     rng = np.random.default_rng(0)

@@ -1,0 +1,142 @@
+"""The properties of tables.md."""
+
+import itertools
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import stats
+
+import probgen
+from probgen.maths import ghk
+from probgen.maths.mixture import Components, Experts
+from probgen.maths.region import Region
+
+claim, unmet = pytest.mark.claim, pytest.mark.unmet
+seeds = st.integers(0, 2**32).map(np.random.default_rng)
+
+
+def random_mixture(rng, k, dim):
+    roots = rng.normal(size=(k, dim, dim)) / dim**0.5
+    covariances = roots @ roots.transpose(0, 2, 1) + 0.2 * np.eye(dim)
+    return rng.dirichlet(np.full(k, 3)), rng.normal(size=(k, dim)), covariances
+
+
+def density(mixture, x, columns=slice(None)):
+    return sum(
+        w * stats.multivariate_normal(m[columns], c[columns][:, columns]).pdf(x[..., columns])
+        for w, m, c in zip(*mixture, strict=True)
+    )
+
+
+def draws(mixture, lower, upper, n):
+    lower, upper = torch.tensor(lower)[None], torch.tensor(upper)[None]
+    region = Region(torch.stack([lower, torch.zeros_like(lower), upper], 1))
+    found = ghk.draw(Components(*map(torch.tensor, mixture)), region, n)
+    return found.points[0].numpy(), found.log_weights[0].exp().numpy()
+
+
+def fitted(frame, types):
+    model = probgen.Mixture.from_data(frame, types=types)
+    probgen.fit(model, frame, progress=False)
+    return model
+
+
+def skewed(rng, n=150):
+    a = rng.normal(size=n)
+    return pd.DataFrame({"size": np.exp(a), "share": stats.norm.cdf(0.6 * a + rng.normal(size=n))})
+
+
+SUPPORTS = {"size": "positive", "share": "bounded:0:1"}
+
+
+@claim("T1")
+@settings(max_examples=5)
+@given(seeds)
+def test_the_jacobian_is_that_of_the_map_to_internal_coordinates(rng):
+    frame = skewed(rng).assign(change=rng.standard_t(2, 150))
+    model = probgen.DDPM.from_data(frame, types=SUPPORTS, width=2).double()
+    x = model.space.read(frame[:5])
+    for row, found in zip(x, model.space.log_jacobian(x), strict=True):
+        jacobian = torch.autograd.functional.jacobian(lambda v: model.internal(v[None])[0], row)
+        assert float(found) == pytest.approx(float(jacobian.slogdet()[1]), abs=1e-9)
+
+
+@claim("T1")
+def test_a_bounded_and_a_positive_column_integrate_to_one():
+    model = fitted(skewed(np.random.default_rng(0)), SUPPORTS)
+    a, b = np.meshgrid(*[np.linspace(-14, 14, 281)] * 2)
+    size, share = np.exp(a.ravel() / 2), stats.logistic.cdf(b.ravel())
+    found = model.log_likelihood(pd.DataFrame({"size": size, "share": share})).value.exp().numpy()
+    assert found @ (size / 2 * share * (1 - share)) * 0.1**2 == pytest.approx(1, abs=3e-3)
+
+
+@claim("T2")
+def test_the_masses_of_all_rows_sum_to_one_and_to_those_with_a_gap():
+    rng = np.random.default_rng(0)
+    rating = rng.integers(1, 5, 200)
+    frame = pd.DataFrame(
+        {"rating": rating, "kind": np.array([*"abc"])[rng.binomial(2, rating / 5)]}
+    )
+    model = fitted(frame, {"rating": "bounded:1:4"})
+    every = pd.DataFrame(itertools.product(range(1, 5), "abc"), columns=frame.columns)
+    found = model.log_likelihood(every, samples=20_000)
+    masses = found.value.exp().view(4, 3)
+    assert (found.stderr * masses.flatten()).norm() < 1e-3
+    assert float(masses.sum()) == pytest.approx(1, abs=6e-3)
+    gaps = model.log_likelihood(every[::3].assign(kind=None), samples=20_000).value.exp()
+    assert gaps.numpy() == pytest.approx(masses.sum(1).numpy(), abs=6e-3)
+
+
+@claim("T3")
+@given(seeds, st.integers(1, 3))
+def test_weighted_draws_have_the_mass_and_the_mean_of_a_box(rng, k):
+    mixture, lower = random_mixture(rng, k, 3), rng.normal(size=3) - 0.5
+    upper = lower + rng.permutation([0, *rng.uniform(0.1, 2, 2)])
+    nodes, sizes = np.polynomial.legendre.leggauss(30)
+    axes = [
+        ([a], [1]) if a == b else (a + (b - a) * (nodes + 1) / 2, sizes * (b - a) / 2)
+        for a, b in zip(lower, upper, strict=True)
+    ]
+    grid, volumes = (np.array(list(itertools.product(*v))) for v in zip(*axes, strict=True))
+    masses = density(mixture, grid) * volumes.prod(1)
+    points, weights = draws(mixture, lower, upper, 100_000)
+    assert ((lower <= points) & (points <= upper)).all()
+    for found, exact in ((weights, masses), (weights * points.T, masses * grid.T)):
+        error = stats.sem(found, -1)
+        assert (error < 0.02 * masses.sum()).all()
+        assert (abs(found.mean(-1) - exact.sum(-1)) <= 6 * error + 1e-9 * masses.sum()).all()
+
+
+@claim("T4")
+@given(seeds, st.integers(1, 3), st.lists(st.booleans(), min_size=4, max_size=4).filter(any))
+def test_points_and_gaps_have_their_exact_marginal_density(rng, k, seen):
+    mixture, x = random_mixture(rng, k, 4), rng.normal(size=4)
+    _, weights = draws(mixture, np.where(seen, x, -np.inf), np.where(seen, x, np.inf), 20)
+    assert weights == pytest.approx(density(mixture, x, np.array(seen)), rel=1e-10)
+
+
+@unmet("T4")
+def test_an_interval_makes_the_weights_vary():
+    mixture = np.ones(1), np.zeros((1, 2)), np.array([[[1, 0.8], [0.8, 1]]])
+    assert stats.variation(draws(mixture, np.zeros(2), np.full(2, 2.0), 1000)[1]) > 0.05
+
+
+@claim("T5")
+@given(seeds, st.integers(1, 2), st.lists(st.integers(1, 3), min_size=1, max_size=3))
+def test_an_ensemble_given_a_context_is_the_mean_of_its_members_conditionals(rng, given, sizes):
+    members, shares = [random_mixture(rng, k, 2 + given) for k in sizes], rng.dirichlet(sizes)
+    rows = rng.normal(size=(5, 2 + given))
+    exact = shares @ [density(m, rows) / density(m, rows, slice(2, None)) for m in members]
+    weighted = [(share * m[0], *m[1:]) for share, m in zip(shares, members, strict=True)]
+    joint = Components(*(torch.tensor(np.concatenate(v)) for v in zip(*weighted, strict=True)))
+    experts = Experts.of(joint, torch.tensor(np.repeat(range(len(sizes)), sizes)), given)
+    x, context = torch.tensor(rows).tensor_split([2], 1)
+    law = experts.given(context)
+    assert law.log_prob(x).exp().numpy() == pytest.approx(exact, rel=1e-9)
+    assert law.components().log_prob(x[:, None])[:, 0].exp().numpy() == pytest.approx(
+        exact, rel=1e-9
+    )
