@@ -76,14 +76,14 @@ def together(rank):
 
 
 def killed(rank):
-    step, checkpoint.SECONDS_BETWEEN, checkpoint.MOST_TIME_SHARE = Optimizer.step, 0, 100
+    step, checkpoint.SECONDS_BETWEEN, checkpoint.MOST_TIME_SHARE = Optimizer.prepare, 0, 100
 
     def fatal(optimizer, *args):
         if rank == 1 and optimizer.updates == 21:
             os.kill(os.getpid(), signal.SIGKILL)
         return step(optimizer, *args)
 
-    Optimizer.step = fatal
+    Optimizer.prepare = fatal
     diffusion(checkpoint="run")
 
 

@@ -168,7 +168,9 @@ class Codes(KeepsPrecision):
         return y.index_copy(-1, self.ordinal, below + rank.frac() * (above - below))
 
     def _snapped(self, x: Tensor) -> Tensor:
-        whole = (x / self.step).round() * (self.step * self.per_unit).round() / self.per_unit
+        whole = (
+            (x.detach() / self.step).round() * (self.step * self.per_unit).round() / self.per_unit
+        )
         return torch.where(self.step > 0, whole, x)
 
     def _stretched(self, x: Tensor) -> tuple[Tensor, Tensor]:

@@ -31,7 +31,8 @@ def describe(column: Column, values: pd.Series, spelling: str | None) -> None:
         column.wall_clock = found.dt.time.nunique() == 1  # Such days are not all 24 hours apart.
     times = _clock(column, found)
     days = times.astype("M8[D]")
-    column.month_end = bool(((days == times) & ((days + 1).astype("M8[M]") == days + 1)).all())
+    following = days + np.timedelta64(1, "D")
+    column.month_end = bool(((days == times) & (following.astype("M8[M]") == following)).all())
     column.unit = "M" if column.month_end else _unit(times)
     counts = times.astype(f"M8[{column.unit}]").astype(np.int64)
     if 2 * len(np.unique(counts)) < len(np.unique(times)):

@@ -22,9 +22,11 @@ from probgen.seeding import seeded
 
 MIN_ROWS = 5
 JITTER = 1e-3  # One-hot contexts add up to 1, which no Gaussian fits without a little noise.
-MAX_ROUNDS, MAX_WORK = 30, 2e9  # The latter as N * K * D^2, over all rounds.
-TOLERANCE = 1e-3  # Of a round's gain, in nats for each cell.
-CANDIDATES, PASSES = 4, 3
+MIN_ROUNDS, MAX_ROUNDS, MAX_WORK = 2, 60, 5e8  # The latter as about N * K * D^2, over all rounds.
+ROWS_PER_ROUND = 50  # On few rows, many rounds overfit.
+TOLERANCE = 2e-4  # Of the gain over the latest rounds, in nats for each cell.
+MIN_CANDIDATES, MAX_CANDIDATES = 8, 64
+PASSES = 3
 # With this share of the cells missing, the members are chosen again once the gaps are drawn well.
 MANY_GAPS = 0.02
 
@@ -88,22 +90,39 @@ def law(ensemble: Ensemble, context: Tensor) -> Components:
 def _converge(
     ensemble: Ensemble, sample: Sample, boxes: Region, context: Tensor, deadline: float
 ) -> tuple[Ensemble, Sample]:
-    """Take rounds until the likelihood of the rows that are no points stops rising."""
-    rows, dim = (~boxes.point).any(1).nonzero()[:, 0], boxes.point.shape[1]
-    work = len(rows) * len(ensemble.flattened()[1]) * dim**2
-    boxes, before = boxes[rows], -math.inf
-    draws = 1 if (boxes.point | boxes.missing).all() else CANDIDATES
-    for _ in range(min(MAX_ROUNDS, math.ceil(MAX_WORK / work)) if len(rows) else 0):
+    """Take rounds until the likelihood stops rising.
+
+    Each has the same random numbers, so that a change in the likelihood comes from the ensemble.
+    """
+    whole, dim = boxes.point.all(1), boxes.point.shape[1]
+    if whole.all():
+        return ensemble, sample
+    boxes, values, scores = boxes[~whole], list[float](), torch.zeros_like(sample.weights)
+    size = len(whole) * (dim**2 + 20)
+    # Resampling from few candidates is biased, and slow EM magnifies that.
+    draws = min(MAX_CANDIDATES, max(MIN_CANDIDATES, int(MAX_WORK / MAX_ROUNDS / size)))
+    draws = 1 if (boxes.point | boxes.missing).all() else draws
+    work = size * (len(ensemble.flattened()[1]) + draws)
+    rounds = min(
+        MAX_ROUNDS, max(MIN_ROUNDS, int(min(MAX_WORK / work, len(whole) / ROWS_PER_ROUND)))
+    )
+    # With much missing, a round gains little and many are needed. Quick ones get long to show it.
+    patience = max(2, rounds // 3)
+    for turn in range(rounds):
         if time.monotonic() > deadline:
             break
-        found = ghk.draw(law(ensemble, context[rows]), boxes, draws)
-        now = float(sample.take(rows).mean(log_mean(found.log_weights).clamp(min=-1e3)))
-        if now < before + TOLERANCE * dim:
+        laws = law(ensemble, context)
+        with seeded(1):
+            points, log_weights, _ = ghk.draw(laws.of_rows(~whole), boxes, draws)
+            picked = resample(log_weights, 1)
+        scores[~whole] = log_mean(log_weights)
+        if whole.any():
+            scores[whole] = laws.of_rows(whole).log_prob(sample.x[whole, :dim])
+        values.append(float(sample.mean(scores.clamp(min=-1e3))))
+        if turn >= patience and values[-1] < values[-1 - patience] + TOLERANCE * dim:
             break
-        x, before = sample.x.clone(), now
-        x[rows, :dim] = found.points.take_along_dim(resample(found.log_weights, 1)[..., None], 1)[
-            :, 0
-        ]
+        x = sample.x.clone()
+        x[~whole, :dim] = points.take_along_dim(picked[..., None], 1)[:, 0]
         sample = sample.having(x)
         ensemble = ensemble.refitted(sample, PASSES)
     return ensemble, sample
