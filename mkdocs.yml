@@ -21,6 +21,7 @@ plugins:
 nav:
   - probgen: index.md
   - first-model.md
+  - learning.md
   - priors.md
   - posterior.md
   - worked-models.md

@@ -8,6 +8,7 @@ from click.testing import CliRunner
 from scipy import stats
 
 import probgen
+from probgen.algorithms.training.run import Run
 from probgen.cli.commands import main
 from probgen.families import learning
 from tests.helpers import mixed_frame
@@ -103,3 +104,20 @@ def test_the_command_learns_by_default(tmp_path, monkeypatch):
         result = CliRunner().invoke(main, line, catch_exceptions=False)
         assert (result.exit_code, printed in result.output) == (0, True), result.output
     assert probgen.load("model").sample(5, seed=0).equals(learn(frame).sample(5, seed=0))
+
+
+def test_ctrl_c_keeps_the_best_so_far_beside_an_earlier_model(tmp_path, monkeypatch):
+    def interrupted(run, step, take=Run.take):
+        if run.history.steps == 10:
+            raise KeyboardInterrupt
+        take(run, step)
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(Run, "take", interrupted)
+    np.save("in.npy", two_lumps(600).numpy())
+    probgen.VAE((2,)).save("model")
+    assert CliRunner().invoke(main, "fit in.npy --out model").exit_code == 1
+    assert probgen.load("model").family == "VAE"
+    notes = probgen.load("model.interrupted").selection.note
+    assert "interrupted at step 10" in notes["DDPM"]
+    assert "VAE" not in notes

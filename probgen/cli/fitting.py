@@ -95,15 +95,16 @@ def fit(
     options |= {"progress": not quiet, "seed": seed}
     if family is None and options.keys().isdisjoint(("steps", "checkpoint")) and join().size == 1:
         model = probgen.learn(rows, context, **built, **options)
+        if model.selection is not None and model.selection.note.str.contains("interrupted").any():
+            _keep_interrupted(model, out)
+            raise KeyboardInterrupt
     else:
         kind = getattr(probgen, FAMILIES[family or "ddpm"])
         model = kind.from_data(rows, context, **built, seed=seed)
         try:
             probgen.fit(model, rows, context, **options)
         except KeyboardInterrupt:
-            if not model.untrained and join().leads:
-                model.save(kept := _spare_name(out))
-                click.echo(f"Interrupted. Wrote the best model so far to {kept}.", err=True)
+            _keep_interrupted(model, out)
             raise
     if join().leads:
         model.save(out)
@@ -129,9 +130,12 @@ def _split(rows: Any, named: tuple[str, ...], option: str) -> tuple[Any, Any]:
     return rows.drop(columns=names), rows[names]
 
 
-def _spare_name(out: Path) -> Path:
+def _keep_interrupted(model: Any, out: Path) -> None:
     """An earlier model at that path is worth more than a run that was called off."""
-    return out.with_name(f"{out.stem}.interrupted{out.suffix}") if out.exists() else out
+    if not model.untrained and join().leads:
+        kept = out.with_name(f"{out.stem}.interrupted{out.suffix}") if out.exists() else out
+        model.save(kept)
+        click.echo(f"Interrupted. Wrote the best model so far to {kept}.", err=True)
 
 
 def _check_model_output(out: Path, checkpoint: Path | None) -> None:

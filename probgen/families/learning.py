@@ -62,7 +62,7 @@ def learn(
 
     A table gets a `Mixture`, and from 500 rows on a `DDPM` and a `VAE` too. Other data get those
     two. A network is dropped once it is unlikely to win, and has to win by a standard error. The
-    result's `selection` shows how each did.
+    result's `selection` shows how each did. Ctrl-C while a network trains returns the best so far.
 
     Args:
         data, context, types, likelihood, levels: As in `from_data`.
@@ -81,11 +81,11 @@ def learn(
             contest.enter_mixture("Gaussian", math.inf, single=True)
         for turn, family in enumerate(networks := contest.networks()):
             seconds = TRAINING_SHARE * (deadline - time.monotonic()) / (len(networks) - turn)
-            if seconds > 0 or not contest.candidates:
+            if (seconds > 0 or not contest.candidates) and not contest.interrupted:
                 contest.enter_network(family, max(seconds, 1e-3), device, progress)
         name = contest.winner()
         model = contest.candidates[name].model
-        if model.fits_by_em and time.monotonic() < deadline:
+        if model.fits_by_em and time.monotonic() < deadline and not contest.interrupted:
             contest.refit(model, deadline)
     model.selection = contest.table(name)
     if progress:
@@ -99,6 +99,7 @@ class _Contest:
     def __init__(self, plan: Blueprint, data: Any, context: Any, design: dict[str, Any]) -> None:
         self.plan, self.data, self.context, self.design = plan, data, context, design
         self.candidates: dict[str, Candidate] = {}
+        self.interrupted = False
         reader = plan.build(VAE, width=1)
         self.tabular = reader.space.units.learned and start.suits_mixture(
             reader.space, reader.contexts
@@ -162,11 +163,19 @@ class _Contest:
             "max_seconds": None if seconds == math.inf else seconds
         }
         options |= {"stop": stop, "device": device, "progress": False, "distributed": False}
-        with tqdm(desc=model.family, unit=" steps", disable=not progress) as bar:
-            history = fit(model, self.data, self.context, **options)
+        try:
+            with tqdm(desc=model.family, unit=" steps", disable=not progress) as bar:
+                history = fit(model, self.data, self.context, **options)
+        except KeyboardInterrupt:
+            if model.history is None or model.history.best_loss == math.inf:
+                raise
+            history, self.interrupted = model.history, True
         dropped = history.stopped == "stop"
-        note = {"stop": "dropped", "max_seconds": "out of time"}.get(history.stopped)
-        scores = self._score(model, DROPPED_SCORED if dropped else NETWORK_SCORED)
+        notes = {"stop": "dropped", "max_seconds": "out of time"}
+        note = "interrupted" if self.interrupted else notes.get(history.stopped)
+        scores = self._score(
+            model, DROPPED_SCORED if dropped or self.interrupted else NETWORK_SCORED
+        )
         note = f"{note} at step {history.steps}" if note else ""
         self.candidates[model.family] = Candidate(model, scores, dropped, note)
 

@@ -66,14 +66,17 @@ def fit(
         jittered = context + JITTER * torch.randn_like(context)
         sample = points.having(torch.cat([points.x, jittered], 1))
         if gaps.any() or len(gaps) < MIN_ROWS:
-            gaussian = em.gaussian(sample)
+            gaussian = em.gaussian(sample, deadline)
             if len(gaps) < MIN_ROWS:
                 return Ensemble([Member(1, gaussian)], gaussian, given)
             drawn = ghk.draw(gaussian, Region.between(*[sample.x] * 3), 1).points[:, 0]
             sample = sample.having(drawn)
         ensemble, sample = _converge(choose(sample), sample, boxes, context, deadline)
-        clustered = any(len(m.components.weights) > 1 and m.weight > 0.2 for m in ensemble.members)
-        if clustered and gaps.double().mean() > MANY_GAPS and time.monotonic() < deadline:
+        if (
+            _clustered(ensemble)
+            and gaps.double().mean() > MANY_GAPS
+            and time.monotonic() < deadline
+        ):
             x = torch.cat([torch.where(gaps, sample.x[:, :dim], points.x), jittered], 1)
             ensemble, _ = _converge(choose(sample.having(x)), sample, boxes, context, deadline)
     return ensemble
@@ -95,13 +98,14 @@ def _converge(
     Each has the same random numbers, so that a change in the likelihood comes from the ensemble.
     """
     whole, dim = boxes.point.all(1), boxes.point.shape[1]
-    if whole.all():
+    exact = bool((boxes.point | boxes.missing).all())
+    if whole.all() or (exact and not _clustered(ensemble)):  # Exact EM has found the Gaussian.
         return ensemble, sample
     boxes, values, scores = boxes[~whole], list[float](), torch.zeros_like(sample.weights)
     size = len(whole) * (dim**2 + 20)
     # Resampling from few candidates is biased, and slow EM magnifies that.
     draws = min(MAX_CANDIDATES, max(MIN_CANDIDATES, int(MAX_WORK / MAX_ROUNDS / size)))
-    draws = 1 if (boxes.point | boxes.missing).all() else draws
+    draws = 1 if exact else draws
     work = size * (len(ensemble.flattened()[1]) + draws)
     rounds = min(
         MAX_ROUNDS, max(MIN_ROUNDS, int(min(MAX_WORK / work, len(whole) / ROWS_PER_ROUND)))
@@ -126,6 +130,11 @@ def _converge(
         sample = sample.having(x)
         ensemble = ensemble.refitted(sample, PASSES)
     return ensemble, sample
+
+
+def _clustered(ensemble: Ensemble) -> bool:
+    """Whether members of several components have a real share of the weight."""
+    return sum(m.weight for m in ensemble.members if len(m.components.weights) > 1) > 0.2
 
 
 def _with_context(labels: Tensor, context: Tensor) -> Tensor:

@@ -1,5 +1,8 @@
 """The Gaussian of greatest likelihood for rows with gaps, by EM (Dempster et al., 1977)."""
 
+import math
+import time
+
 import torch
 from torch import Tensor
 
@@ -14,7 +17,7 @@ MAX_NUMBERS = 1 << 22
 PRIOR_ROWS = 0.01
 
 
-def gaussian(sample: Sample) -> Components:
+def gaussian(sample: Sample, deadline: float = math.inf) -> Components:
     """Fit standardised rows. The more is missing, the more rounds that takes."""
     (n, dim), x, counts = sample.x.shape, sample.x, sample.counts
     patterns, which = x.isnan().unique(dim=0, return_inverse=True)
@@ -48,5 +51,7 @@ def gaussian(sample: Sample) -> Components:
     for _ in range(int(min(MAX_ROUNDS, max(MIN_ROUNDS, MAX_PRODUCTS / products)))):
         before, moments = moments, step(*moments)
         if max((a - b).abs().max() for a, b in zip(before, moments, strict=True)) < TOLERANCE:
+            break
+        if time.monotonic() > deadline:
             break
     return Components(x.new_ones(1), moments[0][None], moments[1][None])

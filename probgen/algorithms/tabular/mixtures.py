@@ -50,20 +50,41 @@ def kmeans(x: Tensor, k: int, seed: int) -> Tensor:
     return responsibilities
 
 
-def em(sample: Sample, responsibilities: Tensor, passes: int) -> tuple[Components, Tensor]:
-    """Run EM on whitened rows from responsibilities (N, K). Return the fit and log p(x, k).
+class _Quadratic:
+    """Sums and quadratic forms of the rows y = (x, 1), for K components.
 
-    With y = (x, 1), both a component's sums and its log density are linear in the products
-    y_i y_j, so each half of a pass is one matrix product.
+    Both are linear in the products y_i y_j. With many components it pays to keep those, so that
+    each is one matrix product. With few it does not, since they are slow to read.
     """
+
+    def __init__(self, x: Tensor, k: int) -> None:
+        self.y = torch.nn.functional.pad(x, (0, 1), value=1)
+        self.i, self.j = torch.triu_indices(*[x.shape[1] + 1] * 2, device=x.device)
+        self.products = self.y.T[self.i].mul_(self.y.T[self.j]).T if 6 * k > x.shape[1] else None
+
+    def sums(self, weights: Tensor) -> Tensor:
+        """Return the sums of y y^T, for weights (K, N)."""
+        if self.products is None:
+            return torch.stack([self.y.T * w @ self.y for w in weights])
+        sums = weights.new_empty(len(weights), *[self.y.shape[1]] * 2)
+        sums[:, self.i, self.j] = sums[:, self.j, self.i] = weights @ self.products
+        return sums
+
+    def squares(self, matrices: Tensor) -> Tensor:
+        """Return |A y|^2, shape (N, K), for matrices (K, D, D + 1)."""
+        if self.products is None:
+            return torch.stack([(self.y @ a.T).square_().sum(1) for a in matrices], 1)
+        form = (matrices.mT @ matrices)[:, self.i, self.j] * (1 + (self.i != self.j))
+        return self.products @ form.T
+
+
+def em(sample: Sample, responsibilities: Tensor, passes: int) -> tuple[Components, Tensor]:
+    """Run EM on whitened rows from responsibilities (N, K). Return the fit and log p(x, k)."""
     x, counts, before = sample.x, sample.counts, -math.inf
     n, dim = counts.sum(), x.shape[1]
-    y, eye = torch.nn.functional.pad(x, (0, 1), value=1), torch.eye(dim).to(x)
-    i, j = torch.triu_indices(dim + 1, dim + 1, device=x.device)
-    products = y.T[i].mul_(y.T[j]).T
-    sums = x.new_empty(responsibilities.shape[1], dim + 1, dim + 1)
+    eye, rows = torch.eye(dim).to(x), _Quadratic(x, responsibilities.shape[1])
     for _ in range(passes):
-        sums[:, i, j] = sums[:, j, i] = responsibilities.T * counts @ products
+        sums = rows.sums(responsibilities.T * counts)
         sizes = sums[:, dim:, dim:] + 1e-9
         means = sums[:, :dim, dim:] / sizes
         scatter = sums[:, :dim, :dim] - sizes * means * means.mT
@@ -76,11 +97,8 @@ def em(sample: Sample, responsibilities: Tensor, passes: int) -> tuple[Component
         root, weights = torch.linalg.cholesky(covariances), sizes.flatten() / n
         centring = torch.cat([eye.expand_as(root), -means], -1)
         standard = torch.linalg.solve_triangular(root, centring, upper=False)
-        form = (standard.mT @ standard)[:, i, j] * torch.where(i == j, -0.5, -1)
-        form[:, -1] += (
-            weights.log() - root.diagonal(dim1=1, dim2=2).log().sum(1) - dim * LOG_ROOT_2PI
-        )
-        log_joint = products @ form.T
+        constants = weights.log() - root.diagonal(dim1=1, dim2=2).log().sum(1) - dim * LOG_ROOT_2PI
+        log_joint = rows.squares(standard).mul_(-0.5).add_(constants)
         responsibilities = log_joint.softmax(1)
         now = float(sample.mean(log_joint.amax(1) - responsibilities.amax(1).log()))
         if abs(now - before) < 1e-3:
