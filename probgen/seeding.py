@@ -1,5 +1,6 @@
 """What `seed=` means, everywhere."""
 
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -8,6 +9,9 @@ from typing import Any
 import torch
 
 from probgen.checks import whole
+
+# The generators are the process's, so seeded blocks of different threads take turns.
+_turn = threading.RLock()
 
 
 def check_seed(seed: object) -> int:
@@ -34,6 +38,7 @@ def seeded(
     seed = check_seed(seed)
     gpus = [device] if device is not None and device.type == "cuda" else []
     with (
+        _turn,
         torch.random.fork_rng(gpus, device_type="cuda"),
         _deterministic() if gpus and exact else nullcontext(),
     ):

@@ -174,7 +174,7 @@ class Chain(nn.Module, ABC):
         self, x: Any, context: Any, size: int | None, beta: float | None, *, guide: bool
     ) -> Iterator[Batch]:
         """Begin a Pyro model or guide: register weights, read arguments and open the plate."""
-        store.register(self.weights(of_guide=guide), type(self).__name__.lower())
+        store.register(self, self.weights(of_guide=guide))
         # Values are checked under Pyro's switch, as its own are: a check waits for the GPU.
         check = is_validation_enabled()
         n = size = None if size is None else whole("size", size)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from numpy.polynomial.hermite_e import hermegauss
 from pyro.distributions import TorchDistribution
 from torch import Tensor
 from torch.distributions import constraints
@@ -11,6 +12,8 @@ from probgen.chains.mapping import mappable
 from probgen.maths.region import Cells, Region
 from probgen.maths.tensors import sum_cells
 from probgen.space.rows import RowSpace
+
+NODES = 32
 
 
 class Observation(TorchDistribution):
@@ -36,6 +39,18 @@ class Observation(TorchDistribution):
     def mean(self) -> Tensor:
         mean = self.space.likelihood.mean(self._loc, self._log_scale)
         return self.space.to_data(mean, draws=False)
+
+    @property
+    def variance(self) -> Tensor:
+        """That of each cell before any rounding, by Gauss-Hermite quadrature."""
+        if not self.space.likelihood.takes_noise:
+            return self.mean * (1 - self.mean)
+        if len(self.space.units.whitening):
+            raise NotImplementedError("Whitened cells are dependent. Take the variance of draws.")
+        nodes, weights = (self._loc.new_tensor(v) for v in hermegauss(NODES))
+        cells = torch.stack([self.smooth(z.expand_as(self._loc)).double() for z in nodes], -1)
+        weights = (weights / weights.sum()).double()
+        return ((cells - (cells @ weights)[..., None]).square() @ weights).to(self.mean)
 
     @property
     def internal(self) -> tuple[Tensor, Tensor]:

@@ -2,8 +2,9 @@
 
 import logging
 from abc import abstractmethod
-from collections.abc import Mapping
-from dataclasses import asdict
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, replace
+from functools import wraps
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -13,13 +14,33 @@ lazy from pandas import DataFrame
 from probgen.algorithms import files, sampling
 from probgen.algorithms.gaps import imputing, scoring
 from probgen.algorithms.likelihood.estimate import Estimate
+from probgen.algorithms.tabular.start import is_table
 from probgen.algorithms.training import preparing
 from probgen.algorithms.training.history import History
 from probgen.bayes import learned_prior
 from probgen.chains.chain import Chain
+from probgen.space import novelty
 from probgen.space.arrays import Data, as_tensor, column_names
 from probgen.space.context import infer_options, infer_table, width_of
 from probgen.space.table import Table
+
+
+def scores[**P](method: Callable[P, Estimate]) -> Callable[P, Estimate]:
+    """Make a model's method of (x, context) allow for novel values."""
+
+    @wraps(method)
+    def scoring(self: Family, x: Any, *args: Any, **kwargs: Any) -> Estimate:
+        self.note_if_untrained()
+        found = novelty.find(self.space, x, off_grid=True)
+        if found is None or (found.novel.any() and not self.scores_gaps):
+            return method(self, x, *args, **kwargs)  # type: ignore[arg-type]
+        novelty.warn(self.space, found, "are scored as very unlikely")
+        estimate = method(self, found.hidden(), *args, **kwargs)  # type: ignore[arg-type]
+        gain = novelty.log_chance(self.space, found).to(estimate.value)
+        terms = {k: v + gain if k == "reconstruction" else v for k, v in estimate.terms.items()}
+        return replace(estimate, value=estimate.value + gain, terms=terms)
+
+    return scoring  # type: ignore[return-value]
 
 
 class Family(Chain):
@@ -36,6 +57,7 @@ class Family(Chain):
     own_networks: list[str]
     history: History | None = None
     selection: DataFrame | None = None
+    _checked = False
 
     def _built(self, options: dict[str, Any], networks: dict[str, Any]) -> None:
         """Finish a constructor, taking on the device and dtype of the user's networks."""
@@ -82,6 +104,19 @@ class Family(Chain):
         """The types of the columns, if the model was built from a DataFrame. Print it to see."""
         return self.space.table
 
+    @property
+    def scores_gaps(self) -> bool:
+        return self.takes_regions or is_table(self.space)
+
+    def note_if_untrained(self) -> None:
+        """Say, once, that a result comes from the built-in networks' random first weights."""
+        if not (self._checked or self.own_networks or self.fits_by_em) and self.untrained:
+            logging.getLogger("probgen").warning(
+                "This %s has not been trained. Call probgen.fit(model, data) first.", self.family
+            )
+        self._checked = True
+
+    @scores
     def elbo(
         self, x: Any, context: Any = None, *, samples: int | None = None, seed: int | None = None
     ) -> Estimate:
@@ -109,6 +144,7 @@ class Family(Chain):
 
         With `mean=True` each row is the decoder's mean, and so no longer a draw of p(x).
         """
+        self.note_if_untrained()
         sampler = self._sampler("mean" if mean else "draw")
         return self.space.write(sampling.sample(self, n, context, seed, sampler), draws=not mean)
 
@@ -134,6 +170,7 @@ class Family(Chain):
             A tensor of shape (*plates, *shape), in the data's units. A binary cell is its
             probability of being 1, and a discretized one is not yet rounded.
         """
+        self.note_if_untrained()
         sampler = self._sampler("mean" if mean else "smooth")
         return learned_prior.draw(self, name, context, sampler, dtype)
 
@@ -145,6 +182,7 @@ class Family(Chain):
         Returns:
             A tensor of shape (draws, *x.shape), or for a DataFrame a list of completed copies.
         """
+        self.note_if_untrained()
         return imputing.impute(self, self._complete, x, context, draws, seed)
 
     def save(self, path: files.PathLike) -> None:

@@ -33,7 +33,7 @@ def compare(
     if others := [name for name, model in models.items() if not isinstance(model, Family)]:
         raise ValueError(f"{others[0]!r} is no probgen model. Pass a VAE, a DDPM or a loaded one.")
     _check_alike(models)
-    if len(next(iter(models.values())).space.read(x)) < 2:
+    if len(next(iter(models.values())).space.read(x, new_labels=True)) < 2:
         raise ValueError("A standard error over rows needs at least two. Pass more held-out rows.")
     estimates = {
         name: model.log_likelihood(x, context if model.contexts.width else None, seed=seed)

@@ -14,7 +14,7 @@ from probgen.algorithms.tabular import start
 from probgen.bayes import learned_prior
 from probgen.chains.diffusion import DiffusionChain
 from probgen.checks import one_of, positive
-from probgen.families.base import Family
+from probgen.families.base import Family, scores
 from probgen.maths import likelihoods
 from probgen.maths.precision import without_tf32
 from probgen.maths.prediction import PREDICTIONS, VARIANCES, Blend, Reverse, blend
@@ -115,6 +115,7 @@ class DDPM(DiffusionChain, Family):
         options = {name: v for name, v in reverse._asdict().items() if name != "errors"}
         self._built(options | switches | {"unet": unet} | size._asdict(), own)
 
+    @scores
     def log_likelihood(
         self,
         x: Any,
@@ -182,6 +183,7 @@ class DDPM(DiffusionChain, Family):
                 tensor of shape (steps + 1, n, *shape).
             bfloat16: Whether a diffusers U-Net may run in bfloat16, where the device has it.
         """
+        self.note_if_untrained()
         ending: sampling.Ending = "mean" if mean else "draw"
         draw = sampling.diffusion(
             self,

@@ -12,7 +12,7 @@ from probgen.algorithms.likelihood import boxes
 from probgen.algorithms.likelihood.estimate import Estimate
 from probgen.algorithms.tabular import start
 from probgen.chains.mixture import MixtureChain
-from probgen.families.base import Family
+from probgen.families.base import Family, scores
 from probgen.maths import likelihoods
 from probgen.space.context import ContextSpace
 from probgen.space.rows import RowSpace
@@ -54,6 +54,7 @@ class Mixture(MixtureChain, Family):
         super().__init__(space, contexts, bool(single))
         self._built({"single": self.single}, {})
 
+    @scores
     def log_likelihood(
         self, x: Any, context: Any = None, *, samples: int | None = None, seed: int | None = None
     ) -> Estimate:
@@ -64,6 +65,7 @@ class Mixture(MixtureChain, Family):
         """
         return boxes.log_likelihood(self, x, context, samples, seed, terms=False)
 
+    @scores
     def elbo(
         self, x: Any, context: Any = None, *, samples: int | None = None, seed: int | None = None
     ) -> Estimate:

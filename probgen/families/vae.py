@@ -14,7 +14,7 @@ from probgen.algorithms.likelihood import importance
 from probgen.algorithms.likelihood.estimate import Estimate
 from probgen.chains.learned import LearnedChain
 from probgen.checks import positive, whole
-from probgen.families.base import Family
+from probgen.families.base import Family, scores
 from probgen.maths import likelihoods
 from probgen.networks import defaults
 from probgen.networks.calling import Network
@@ -81,6 +81,7 @@ class _Autoencoder(LearnedChain, Family):
     def _latent_option(self) -> dict[str, Any]:
         return {"latent_dims": list(self.latent_dims)}
 
+    @scores
     def log_likelihood(
         self,
         x: Any,

@@ -44,6 +44,7 @@ class Column:
         month_end: Whether a date's months are their last days.
         wall_clock: Whether a date is counted in local time, and not in UTC.
         categories, category_dtype: Those of a pandas categorical, in its own order.
+        inferred: Whether its type is a guess, so that other values are unlikely but possible.
     """
 
     name: str | int | float
@@ -70,6 +71,12 @@ class Column:
     category_dtype: str | None = None
     wall_clock: bool = False
     levels: list[float] = field(default_factory=list)
+    inferred: bool = False
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it holds integers, as numbers and on a grid through zero."""
+        return "int" in self.dtype.lower() and not (self.labels or self.levels or self.unit)
 
     def __str__(self) -> str:
         if len(self.labels) == 1:
@@ -89,11 +96,15 @@ class Column:
             facts.append(f"with a spike at {' and '.join(self._text(at) for at, _ in self.spikes)}")
         return ", ".join(facts)
 
-    def numbers(self, values: Series) -> np.ndarray:
-        """Return values as float64, with NaN for the missing ones."""
+    def numbers(self, values: Series, *, new_labels: bool = False) -> np.ndarray:
+        """Return values as float64, with NaN for the missing ones.
+
+        Args:
+            new_labels: Whether an inferred column takes them, as the number after its last.
+        """
         values = dtypes.unwrapped(values)
         if self.labels:
-            return self._places(values)
+            return self._places(values, new_labels and self.inferred)
         if not self.unit and not self.origin:
             return parsing.numbers(values).to_numpy(np.float64, na_value=np.nan)
         x, present = np.full(len(values), np.nan), values.notna().to_numpy()
@@ -151,12 +162,14 @@ class Column:
         codes = [code[label] for label in self.labels]
         return pd.Series(pd.Categorical.from_codes(codes, categories, self.ordered))
 
-    def _places(self, values: Series) -> np.ndarray:
+    def _places(self, values: Series, new_labels: bool) -> np.ndarray:
         # A label may come back from a file in another type, case or spacing.
         loose = {parsing.key(label): i for i, label in enumerate(self.labels)}
         exact = {label: i for i, label in enumerate(self.labels)}
         codes, seen = values.factorize()
         places = [exact.get(dtypes.plain(label), loose.get(parsing.key(label))) for label in seen]
+        if new_labels:
+            places = [len(self.labels) if place is None else place for place in places]
         if None in places:
             raise ValueError(
                 f"The column {self.name!r} holds {seen[places.index(None)]!r}, a label that the "

@@ -108,7 +108,9 @@ def _column(stored: pd.Series, given: Any, context: bool) -> Column:
     if mixed and not all(isinstance(value, Hashable) for value in present):
         raise TypeError("it holds lists or other containers")
     kind = kind or _kind(present, context)
-    return describe(stored, kind, details, inferred=given is None, context=context)
+    column = describe(stored, kind, details, inferred=given is None, context=context)
+    column.inferred = given is None and not context
+    return column
 
 
 def _stated(given: Any, name: Any) -> tuple[str | None, Any]:

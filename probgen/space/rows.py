@@ -81,10 +81,12 @@ class RowSpace(nn.Module):
 
     # The user's side.
 
-    def read(self, data: Any, what: str = "x", *, convert: bool = True) -> Tensor:
+    def read(
+        self, data: Any, what: str = "x", *, convert: bool = True, new_labels: bool = False
+    ) -> Tensor:
         """Return data as a tensor of shape (N, *shape), in its own units."""
         if self.table is not None and (frame := as_frame(data, self.table.names)) is not None:
-            data = self.table.numbers(frame, what)
+            data = self.table.numbers(frame, what, new_labels=new_labels)
         x = as_tensor(data, what, self.columns, convert=convert)
         if x.ndim == 1 and self.shape == (1,):
             x = x[:, None]

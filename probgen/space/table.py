@@ -48,13 +48,13 @@ class Table:
         width = max(len(name) for name, _ in lines)
         return "\n".join(f"{name:{width}}  {facts}" for name, facts in lines)
 
-    def numbers(self, frame: DataFrame, what: str) -> np.ndarray:
+    def numbers(self, frame: DataFrame, what: str, *, new_labels: bool = False) -> np.ndarray:
         """Return the table's columns as an array, in float32 if that is what they all are."""
         found = select(frame, self.names, what)
         single = all(values.dtype == np.float32 for values in found)
         x = np.empty((len(frame), len(found)), np.float32 if single else np.float64)
         for i, (column, values) in enumerate(zip(self.columns, found, strict=True)):
-            x[:, i] = column.numbers(values)
+            x[:, i] = column.numbers(values, new_labels=new_labels)
         return x
 
     def frame(self, x: np.ndarray, *, draws: bool = True) -> DataFrame:

@@ -23,6 +23,7 @@ from probgen.chains.observation import log_likelihood
 from probgen.checks import whole
 from probgen.maths.weights import effective_size, resample
 from probgen.seeding import seeded
+from probgen.space import novelty
 from probgen.space.arrays import as_frame, select
 lazy from probgen.space.merging import merged
 
@@ -47,7 +48,11 @@ def impute(
     chain: Chain, complete: Completer, data: Any, context: Any, draws: int, seed: int | None
 ) -> Any:
     """Return completions of the data: shape (draws, *data.shape), or a list of DataFrames."""
-    x, context = chain.read(data, context)
+    novelties = novelty.find(chain.space, data, off_grid=False)
+    if novelties is not None:
+        novelty.warn(chain.space, novelties, "are filled as if it were the nearest, or missing")
+    x = data if novelties is None else novelty.nearest(chain.space, novelties)
+    x, context = chain.read(x, context)
     draws = whole("draws", draws, most=max(1, MOST_CELLS // x.numel()))
     found = x.detach().expand(draws, *x.shape).clone()
     rows = x.isnan().flatten(1).any(1).nonzero()[:, 0]
@@ -63,6 +68,8 @@ def impute(
         )
     frame = as_frame(data, chain.space.columns)
     if frame is None:
+        if novelties is not None:
+            found = torch.where(novelties.novel, novelties.x, found)
         return found.squeeze(-1) if getattr(data, "ndim", None) == 1 else found
     return [_filled(chain, frame, one) for one in found]
 
@@ -152,9 +159,12 @@ class _Points:
     def __init__(self, chain: DiffusionChain, x: Tensor, context: Tensor | None) -> None:
         self.chain, self.stand_in = chain, MixtureProposal(chain, context)
         self.flow = Flow(chain, max(2, chain.space.units.dim))
-        some = slice(None, None, math.ceil(len(x) / PILOT))
-        encoded = chain.contexts.encode(take(context, some), chain.like)
-        log_weights = self._weighed(x[some], encoded, PILOT * max(1, 4 // len(x)))[1]
+        # Rows with nothing given, so that what is decided depends on no row of the user's.
+        blank = x.new_full((PILOT, x.shape[1]), math.nan)
+        some = torch.arange(PILOT, device="cpu") * len(x) // PILOT
+        log_weights = self._weighed(
+            blank, chain.contexts.encode(take(context, some), chain.like), PILOT
+        )[1]
         self.mismatch = float((log_weights.shape[1] / effective_size(log_weights)).mean()) - 1
 
     def __call__(self, x: Tensor, context: Tensor | None, draws: int) -> tuple[Tensor, Tensor]:

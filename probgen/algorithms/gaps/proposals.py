@@ -49,7 +49,7 @@ class Evenly:
     def __call__(self, x: Tensor, context: Tensor | None, n: int) -> Points:
         x = x[:, None].expand(-1, n, -1)
         u = torch.rand_like(x, dtype=torch.float64)
-        offset = torch.as_tensor(self.space.log_jacobian(x, u))
+        offset = torch.zeros_like(u[..., 0]) + self.space.log_jacobian(x, u)
         points = self.space.internal(x, torch.float64, u)
         assert isinstance(points, Tensor)
         return Points(points, offset, torch.zeros_like(offset[:, 0]))

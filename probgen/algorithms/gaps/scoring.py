@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from probgen.algorithms.chunks import chunk_rows, take
@@ -29,9 +30,17 @@ def elbo(chain: Chain, x: Any, context: Any, samples: int | None, seed: int | No
         return bound.elbo(chain, x, context, samples, seed)
     total = bound.Steps(chain, None).samples if samples is None else whole("samples", samples, 2)
     steps = bound.Steps(chain, max(2, total // BOUND_POINTS))
-    propose = _stand_in(chain, x, context) if has_gaps(x) else Evenly(chain)
+    proposals = Evenly(chain), _stand_in(chain, x, context) if has_gaps(x) else None
 
     def method(x: Tensor, context: Tensor | None) -> dict[str, Tensor]:
+        """A row gets the same bound whether or not others have gaps."""
+        holed = x.isnan().any(1)
+        kinds = zip((~holed, holed), proposals, strict=True)
+        parts = [of(propose, x[rows], take(context, rows)) for rows, propose in kinds if rows.any()]
+        back = holed.byte().argsort(stable=True).argsort()
+        return {key: torch.cat([part[key] for part in parts])[back] for key in parts[0]}
+
+    def of(propose: Any, x: Tensor, context: Tensor | None) -> dict[str, Tensor]:
         points, offset, shared = propose(x, context, BOUND_POINTS)
         found = steps(*flattened(chain, points, context))
         found = {key: v.unflatten(0, offset.shape) for key, v in found.items()}

@@ -51,6 +51,7 @@ class Checkpoint:
             partial.unlink(missing_ok=True)
         data = [_data_digest(source) for source in sources]
         self.identity = {"model": model_digest(chain), "data": data, **settings}
+        self.start = None if chain.untrained else _weights_digest(chain)
         if not self.path.exists():
             return None
         saved = files.read(self.path, "checkpoint")
@@ -60,6 +61,14 @@ class Checkpoint:
                 f"The checkpoint in {self.folder} is of a run differing in: {', '.join(changed)}. "
                 "Repeat that run's call to resume it, or give this one a folder of its own."
             )
+        # The model is as the run began, or is what an earlier call of this run left.
+        history = getattr(chain, "history", None)
+        if self.start != saved[0]["start"] and not _continues(history, saved[0]["history"]):
+            raise ValueError(
+                f"The checkpoint in {self.folder} is of a run from other weights, which would "
+                "replace this model's. Give this run a folder of its own."
+            )
+        self.start = saved[0]["start"]
         return saved
 
     @property
@@ -116,6 +125,7 @@ class Checkpoint:
         contents = {
             "identity": self.identity,
             "seed": run.seed,
+            "start": self.start,
             "columns": [run.chain.space.columns, run.chain.contexts.columns],
             "history": asdict(run.history),
             "recent": run.recent,
@@ -141,6 +151,20 @@ def model_digest(chain: Chain) -> str:
     tables = [part.table and part.table.to_json() for part in (chain.space, chain.contexts)]
     betas = {"betas": chain.schedule.betas} if isinstance(chain, DiffusionChain) else {}
     return files.digest(json.dumps([chain.options, weights, tables]), betas)
+
+
+def _weights_digest(chain: Chain) -> str:
+    return files.digest("", dict(chain.named_parameters()))
+
+
+def _continues(history: History | None, saved: dict[str, Any]) -> bool:
+    """Whether a model's latest run made the checks that the saved one did, as far as both go."""
+    if history is None:
+        return False
+    pairs = zip(history.validation_loss, saved["validation_loss"], strict=False)
+    checks = zip(history.checked_at, saved["checked_at"], pairs, strict=False)
+    same = [ours == theirs for at, then, (ours, theirs) in checks if at == then]
+    return all(same) if same else history.steps == saved["steps"]
 
 
 def _data_digest(source: Source) -> str:
