@@ -13,7 +13,7 @@ from sklearn.model_selection import GridSearchCV
 
 import probgen
 
-MOST_SCORED = 2000
+MAX_SCORED = 2000
 
 
 def mixture(train, test, seconds):
@@ -64,7 +64,7 @@ def main():
     print(f"{'table':12}{'rows x columns':>15}{'mixture':>10}{'flow':>10}{'probgen':>10}   lead")
     for name in args.names:
         train, test = tables.prepare(name, args.folder, args.step, args.seed)
-        scores = [f(train, test[:MOST_SCORED], args.seconds) for f in (mixture, spline_flow, ddpm)]
+        scores = [f(train, test[:MAX_SCORED], args.seconds) for f in (mixture, spline_flow, ddpm)]
         lead = scores[-1] - max(scores[:-1], key=np.mean)
         means = "".join(f"{score.mean():10.2f}" for score in scores)
         error = lead.std(ddof=1) / len(lead) ** 0.5

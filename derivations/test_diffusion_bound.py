@@ -149,12 +149,12 @@ def test_the_elbo_is_reconstruction_less_prior_less_levels(case, samples):
 @claim("D25")
 @given(diffusions(), scales(0.1, 10) | st.sampled_from([1.0, 2.0]))
 def test_one_random_step_is_unbiased_for_the_bound(case, beta):
-    model, chances = case.model, case.model.table.chances
+    model, chances = case.model, case.model.coefficients.chances
     # Each step owns a run of the uniform number, as long as its chance.
     ends, n = chances.cumsum(0), len(case.x)
     steps = torch.arange(1, len(ends) + 1)
-    assert torch.equal(model.table.draw(ends - chances + 1e-9), steps)
-    assert torch.equal(model.table.draw(ends - 1e-9), steps)
+    assert torch.equal(model.coefficients.draw(ends - chances + 1e-9), steps)
+    assert torch.equal(model.coefficients.draw(ends - 1e-9), steps)
     close(ends[-1], 1)
     total = 0
     for u, chance in zip(ends - chances / 2, chances, strict=True):
@@ -360,19 +360,19 @@ def test_any_plan_counts_each_step_once_in_pairs(schedule, samples, prediction):
     plan, rows, T = step_plans.plan(model, samples), 512, schedule.timesteps
     grid = (torch.arange(rows).double()[:, None] + 0.5) / rows
     with mock.patch("torch.rand", lambda *shape, **_: grid.expand(shape)):
-        t, weight = plan.draw(model.table, rows)
+        t, weight = plan.draw(model.coefficients, rows)
     assert t.shape[1] % 2 == 0
     assert samples - 1 <= t.shape[1] <= samples if samples < T else t.shape[1] <= samples + 2 * T
     # A cost in proportion to the chances is summed exactly by every row.
-    close((weight * model.table.chance(t)).sum(1), 1, T)
+    close((weight * model.coefficients.chance(t)).sum(1), 1, T)
     # Any other is summed on average: an even grid misses a step by at most one row for each draw.
     counted = torch.zeros(T).double().index_add(0, t.flatten() - 1, weight.flatten()) / rows
     heaviest = torch.zeros(T).double().scatter_reduce(0, t.flatten() - 1, weight.flatten(), "amax")
     hit = heaviest > 0
     assert ((counted - 1).abs() <= 2 * heaviest / rows + 1e-12)[hit].all()
-    assert model.table.chances[~hit].sum() <= T / rows * 2 / samples
+    assert model.coefficients.chances[~hit].sum() <= T / rows * 2 / samples
     # A pair shares a run, or is two neighbours whose weights are within 5%.
-    a, b = (model.table.at(plan.first[i::2], torch.float64).output_weight for i in (0, 1))
+    a, b = (model.coefficients.at(plan.first[i::2], torch.float64).output_weight for i in (0, 1))
     assert ((a / b).log().abs() < 0.05).all()
 
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from numbers import Integral, Real
 
 
-def whole(name: str, value: object, least: int = 1, most: float = math.inf) -> int:
+def check_int(name: str, value: object, least: int = 1, most: float = math.inf) -> int:
     """Return value as an int, or raise ValueError if it is no whole number in range."""
     if isinstance(value, Integral) and not isinstance(value, bool) and least <= int(value) <= most:
         return int(value)

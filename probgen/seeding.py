@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from probgen.checks import whole
+from probgen.checks import check_int
 
 # The generators are the process's, so seeded blocks of different threads take turns.
 _turn = threading.RLock()
@@ -16,7 +16,7 @@ _turn = threading.RLock()
 
 def check_seed(seed: object) -> int:
     """Return seed as an int that torch's generators accept."""
-    return whole("seed", seed, 0, 2**64 - 1)
+    return check_int("seed", seed, 0, 2**64 - 1)
 
 
 @contextmanager

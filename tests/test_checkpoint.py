@@ -59,7 +59,7 @@ def test_a_resumed_run_keeps_its_units_however_the_model_was_built(tmp_path):
 
 def test_saving_along_the_way_changes_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(checkpoint, "SECONDS_BETWEEN", 0)
-    monkeypatch.setattr(checkpoint, "MOST_TIME_SHARE", 100)
+    monkeypatch.setattr(checkpoint, "MAX_TIME_SHARE", 100)
     assert torch.equal(run("VAE", 20, tmp_path)[0], run("VAE", 20)[0])
 
 
@@ -84,7 +84,7 @@ def test_another_runs_checkpoint_is_refused_and_kept(change, message, tmp_path):
 COMMAND = """
 from probgen.algorithms.training import checkpoint
 from probgen.cli.commands import main
-checkpoint.SECONDS_BETWEEN, checkpoint.MOST_TIME_SHARE = 0.02, 0.5  # So that kills hit saves too.
+checkpoint.SECONDS_BETWEEN, checkpoint.MAX_TIME_SHARE = 0.02, 0.5  # So that kills hit saves too.
 main()
 """
 

@@ -108,7 +108,7 @@ def test_an_archive_is_measured_before_it_is_unpacked_and_runs_no_code(tmp_path,
         datafiles.read(path, datafiles.Hints())
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("x.npy", bytes(10_000))
-    monkeypatch.setitem(datafiles.MOST_BYTES, ".npz", 1000)
+    monkeypatch.setitem(datafiles.MAX_BYTES, ".npz", 1000)
     with pytest.raises(ValueError, match="exceeds the limit"):
         datafiles.read(path, datafiles.Hints())
 

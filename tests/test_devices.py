@@ -124,6 +124,22 @@ def use_a_mixed_table(family, device):
     Trace_ELBO().loss(model.model, model.guide, frame.dropna())
 
 
+def use_a_mixture(device):
+    frame = mixed_frame(60)
+    rows, given = frame[["change", "claim", "colour"]], frame[["member", "share"]]
+    for context in (None, given):
+        model = probgen.Mixture.from_data(rows, context).to(device)
+        fit(model, rows, context, device=device)
+        for score in (model.elbo, model.log_likelihood):
+            assert score(rows, context).value.device == model.like.device
+        assert model.impute(rows, context, draws=1)[0].notna().all(axis=None)
+        assert model.sample(60, context).shape == (60, 3)
+        whole = rows.notna().all(axis=1)
+        own = None if context is None else context[whole]
+        Trace_ELBO().loss(model.model, model.guide, rows[whole], own)
+        assert model.prior("x", own).device == model.like.device
+
+
 def use_a_posterior(device):
     prior, y = linear_vae().to(device), torch.tensor([3.0]).to(device)
 
@@ -168,7 +184,7 @@ def use_plain_numbers(device):
     SVI(model, AutoNormal(model), pyro.optim.Adam({}), Trace_ELBO()).step(there, y.to(device))
 
 
-@pytest.mark.parametrize("part", [*FAMILIES, "posterior"])
+@pytest.mark.parametrize("part", [*FAMILIES, "Mixture", "posterior"])
 def test_no_tensor_is_made_on_the_wrong_device(part):
     result = subprocess.run([sys.executable, "-m", __name__, part], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
@@ -184,6 +200,11 @@ def test_cuda_runs_every_feature(family, kind, tmp_path):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_cuda_runs_mixed_tables(family):
     use_a_mixed_table(family, "cuda")
+
+
+@needs_cuda
+def test_cuda_runs_a_mixture():
+    use_a_mixture("cuda")
 
 
 @needs_cuda
@@ -248,6 +269,9 @@ if __name__ == "__main__":
     with Simulated():
         with pytest.raises(RuntimeError, match="mixes tensors"):
             torch.zeros(2, device="other") + torch.zeros(2)
+        if sys.argv[1] == "Mixture":
+            use_a_mixture("other")
+            sys.exit()
         if sys.argv[1] == "posterior":
             use_a_posterior("other")
             use_plain_numbers("other")

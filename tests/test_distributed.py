@@ -76,7 +76,7 @@ def together(rank):
 
 
 def killed(rank):
-    step, checkpoint.SECONDS_BETWEEN, checkpoint.MOST_TIME_SHARE = Optimizer.prepare, 0, 100
+    step, checkpoint.SECONDS_BETWEEN, checkpoint.MAX_TIME_SHARE = Optimizer.prepare, 0, 100
 
     def fatal(optimizer, *args):
         if rank == 1 and optimizer.updates == 21:

@@ -217,4 +217,4 @@ def test_a_migration_changes_nothing_that_it_is_given_and_loses_nothing(path):
     new_contents, new_tensors = migrations.migrated(contents, tensors)
     assert files.digest(json.dumps(contents), tensors) == before
     assert new_contents | contents == new_contents
-    assert all(new_tensors[name] is tensors[name] for name in tensors)
+    assert set(map(id, tensors.values())) <= set(map(id, new_tensors.values()))

@@ -240,8 +240,8 @@ def test_a_memory_map_too_large_to_hold_trains_to_the_same_model(family, tmp_pat
         tmp_path / "x.npy", np.random.default_rng(0).integers(99, size=(300, 2), dtype=np.uint8)
     )
     x, found = np.load(tmp_path / "x.npy", mmap_mode="r"), []
-    for most in (sources.MOST_MAPPED, 0):
-        monkeypatch.setattr(sources, "MOST_MAPPED", most)
+    for most in (sources.MAX_MAPPED, 0):
+        monkeypatch.setattr(sources, "MAX_MAPPED", most)
         model = getattr(probgen, family).from_data(x, width=4, seed=0)
         fit(model, x, steps=5, seed=0)
         found.append(weights(model))

@@ -26,7 +26,9 @@ def _to_2(contents: dict[str, Any], tensors: dict[str, Tensor]) -> File:
 def _to_3(contents: dict[str, Any], tensors: dict[str, Tensor]) -> File:
     """Every model counted as trained, and no mixture depended on a context."""
     if contents["family"] == "DDPM":
-        tensors = tensors | {"base.members": torch.empty(0, dtype=torch.float64, device="cpu")}
+        renamed = {"table.errors": "coefficients.errors"}
+        tensors = {renamed.get(name, name): v for name, v in tensors.items()}
+        tensors["base.members"] = torch.empty(0, dtype=torch.float64, device="cpu")
     return contents | {"untrained": False, "selection": None}, tensors
 
 

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from probgen.algorithms.chunks import chunk_rows, pieces, take
 from probgen.algorithms.devices import has_bfloat16
-from probgen.algorithms.walking import Denoiser, Walk, estimate
+from probgen.algorithms.multistep import Denoiser, Walk, estimate
 from probgen.chains.chain import Chain
 from probgen.chains.diffusion import DiffusionChain
 from probgen.chains.learned import LearnedChain
 from probgen.chains.mixture import Marginal, MixtureChain
 from probgen.chains.observation import Observation
-from probgen.checks import one_of, positive, whole
+from probgen.checks import check_int, one_of, positive
 from probgen.maths import solvers
 from probgen.maths.schedule import MAX_TIMESTEPS
 from probgen.maths.solvers import Move
@@ -26,7 +26,7 @@ from probgen.space.rows import RowSpace
 # A diffusion's samplers, with how often each calls the network by default. None is T times.
 SAMPLERS = {"ancestral": None, "ddim": 50, "ode": 24}
 
-MOST_CELLS = 1 << 31  # In what one call returns.
+MAX_CELLS = 1 << 31  # In what one call returns.
 
 # Returns the next standard normal numbers for every row, shape (*batch, *the shape asked for).
 Noise = Callable[[tuple[int, ...]], Tensor]
@@ -46,7 +46,7 @@ class Sampler(NamedTuple):
 
 def sample(chain: Chain, n: int, context: Any, seed: int | None, sampler: Sampler) -> Tensor:
     """Draw n rows with a sampler, a chunk at a time."""
-    n = whole("The number of samples", n, most=MOST_CELLS // math.prod(chain.shape))
+    n = check_int("The number of samples", n, most=MAX_CELLS // math.prod(chain.shape))
     context = chain.contexts.read_rows(context, n)
 
     def draw(rows: slice) -> Tensor:
@@ -111,10 +111,10 @@ def diffusion(
     _check_guidance(chain, guidance)
     # The flow has no decoder. It needs the chain's for a mean, or to round to whole numbers.
     decodes = ending == "mean" or bool(chain.space.likelihood.levels)
-    key = (name, None if steps is None else whole("steps", steps), decodes)
-    if key not in chain.table.moves:
-        chain.table.moves[key] = _moves(chain, *key)
-    moves, like = chain.table.moves[key], chain.like
+    key = (name, None if steps is None else check_int("steps", steps), decodes)
+    if key not in chain.coefficients.moves:
+        chain.coefficients.moves[key] = _moves(chain, *key)
+    moves, like = chain.coefficients.moves[key], chain.like
     # Only a checkpoint's U-Net is large enough to gain, and has been shown to stand it.
     large = isinstance(chain.network, DiffusersUNet) and like.dtype == torch.float32
     denoiser = Denoiser(chain, moves, guidance, bfloat16 and large and has_bfloat16(like.device))
@@ -150,9 +150,9 @@ def diffusion(
 
 
 def _moves(chain: DiffusionChain, name: str, steps: int | None, decodes: bool) -> list[Move]:
-    schedule, reverse, T = chain.schedule, chain.table.reverse, chain.depth
+    schedule, reverse, T = chain.schedule, chain.coefficients.reverse, chain.depth
     most = MAX_TIMESTEPS if name == "ode" and T > 1 else T  # Only the flow has steps in between.
-    steps = min(SAMPLERS[name] or T, T) if steps is None else whole("steps", steps, most=most)
+    steps = min(SAMPLERS[name] or T, T) if steps is None else check_int("steps", steps, most=most)
     if name != "ode" or steps == 1:
         make = solvers.ddim if name == "ddim" else solvers.ancestral
         return make(schedule, reverse, solvers.even_steps(T, steps))

@@ -16,7 +16,7 @@ from probgen.seeding import seeded
 KNOTS = 48
 # Each of them sees about this many cells: few rows get several noises, and many are thinned.
 CELLS = 32_768
-MOST_REPEATS = 256
+MAX_REPEATS = 256
 
 
 def refit(chain: DiffusionChain, x: Any, context: Any, seed: int | None) -> None:
@@ -25,7 +25,7 @@ def refit(chain: DiffusionChain, x: Any, context: Any, seed: int | None) -> None
         raise ValueError("This model's network learns its variances. Train it further instead.")
     x, context = chain.read(x, context, gaps=False)
     with seeded(seed, chain.like.device), chain.mode(training=False):
-        n = min(math.ceil(CELLS / chain.space.units.dim), MOST_REPEATS * len(x))
+        n = min(math.ceil(CELLS / chain.space.units.dim), MAX_REPEATS * len(x))
         n = n if n >= 4 * len(x) else max(min(n, len(x)), min(len(x), 64))
         order = torch.randperm(len(x), device=x.device)
         rows = order[torch.arange(n, device=x.device) % len(x)]
@@ -38,14 +38,14 @@ def refit(chain: DiffusionChain, x: Any, context: Any, seed: int | None) -> None
             "Check that they are in the units that the model was built for."
         )
     everywhere = np.interp(np.log(np.arange(1, chain.depth + 1)), np.log(knots), np.log(errors))
-    chain.table.refit(torch.from_numpy(np.exp(everywhere)))
+    chain.coefficients.refit(torch.from_numpy(np.exp(everywhere)))
 
 
 def _knots(chain: DiffusionChain) -> list[int]:
     """Return steps 1, 2 and T, and others evenly spaced in the log signal-to-noise ratio."""
     if chain.depth <= KNOTS:
         return list(range(1, chain.depth + 1))
-    at = chain.table.everywhere()
+    at = chain.coefficients.everywhere()
     ratio = (at.noise / at.signal).log().cpu().numpy()
     between = np.searchsorted(ratio, np.linspace(ratio[0], ratio[-1], KNOTS)[:-1]) + 1
     return sorted({1, 2, chain.depth, *between.tolist()})

@@ -20,7 +20,7 @@ from probgen.bayes.inference import infer
 from probgen.bayes.model.program import seeded_program
 from probgen.bayes.model.tape import Values
 from probgen.bayes.planning import plan
-from probgen.checks import whole
+from probgen.checks import check_int
 
 LEVEL = 0.01
 CHAINS = 2
@@ -81,7 +81,7 @@ def check_calibration(
         simulations: How many data sets to simulate. Each takes a small run of `posterior`.
         draws: How many to take from each of its two chains.
     """
-    simulations, draws = whole("simulations", simulations, 5), whole("draws", draws, 20)
+    simulations, draws = check_int("simulations", simulations, 5), check_int("draws", draws, 20)
     with seeded_program(model, args, model_kwargs, seed) as program:
         if reason := why_no_prior_draws(program):
             raise ValueError(

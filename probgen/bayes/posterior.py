@@ -21,7 +21,7 @@ from probgen.bayes.inference import METHODS, Inference, describe, infer
 from probgen.bayes.model.program import seeded_program
 from probgen.bayes.model.tape import Values
 from probgen.bayes.threads import threads_for
-from probgen.checks import positive, whole
+from probgen.checks import check_int, positive
 
 MAX_RELIABLE_STDERR = 0.2
 
@@ -58,7 +58,7 @@ def posterior(
     Returns:
         ArviZ's container. `posterior.attrs` has the diagnostics and the log evidence.
     """
-    draws, chains = whole("draws", draws, 4), whole("chains", chains)
+    draws, chains = check_int("draws", draws, 4), check_int("chains", chains)
     if method not in METHODS:
         raise ValueError(f'method must be "auto", "hmc" or "smc", got {method!r}.')
     seconds = math.inf if max_seconds is None else positive("max_seconds", max_seconds)

@@ -27,7 +27,7 @@ from probgen.chains import store, weighing
 from probgen.chains.base_mixture import BaseMixture
 from probgen.chains.mapping import mappable
 from probgen.chains.observation import Observation
-from probgen.checks import positive, whole
+from probgen.checks import check_int, positive
 from probgen.maths.gaussian import LinearGaussian
 from probgen.maths.precision import without_tf32
 from probgen.space.context import ContextSpace
@@ -177,7 +177,7 @@ class Chain(nn.Module, ABC):
         store.register(self, self.weights(of_guide=guide))
         # Values are checked under Pyro's switch, as its own are: a check waits for the GPU.
         check = is_validation_enabled()
-        n = size = None if size is None else whole("size", size)
+        n = size = None if size is None else check_int("size", size)
         if x is not None:
             x = self.space.read(x).to(self.like.device)
             n = len(x)

@@ -67,7 +67,7 @@ class DiffusionChain(Chain):
         self.schedule, self.network = schedule, network
         self.prediction, self.variance = reverse.prediction, reverse.variance
         self.clip, self.whole_steps, self.tabular = clip, whole_steps, tabular
-        self.table = StepTable(schedule, reverse, rounded=bool(space.likelihood.levels))
+        self.coefficients = StepTable(schedule, reverse, rounded=bool(space.likelihood.levels))
         self.base, self.whitens = BaseMixture(contexts.width - contexts.flagged), tabular
         # The chain sees nothing finer than its first step.
         self.finest_variance = 2 * float(schedule.betas[0].clamp(max=1e-4))
@@ -175,19 +175,23 @@ class DiffusionChain(Chain):
         return self.noise_error(step) + HYBRID_WEIGHT * self.depth * variance_only
 
     def cost(self, x: Tensor, context: Tensor | None) -> Tensor:
-        t = self.table.draw(spread(len(x), x.device))
+        t = self.coefficients.draw(spread(len(x), x.device))
         return self._cost_at(x, t, torch.randn_like(x), context)
 
     def fixed_cost(self, x: Tensor, beta: float = 1.0) -> Tensor:
         """Return the part of minus the bound that needs no network: P, and the steps' constants."""
-        first, others = (self.space.units.dim * constant for constant in self.table.constants)
+        first, others = (
+            self.space.units.dim * constant for constant in self.coefficients.constants
+        )
         return beta * self.prior_kl(x) + (first + beta * others)
 
     def _cost_at(
         self, x: Tensor, t: Tensor, eps: Tensor, context: Tensor | None, beta: float = 1.0
     ) -> Tensor:
-        """Return minus the bound, as estimated from a step that `table.draw` picked."""
-        step = self.excess(self.try_step(x, t, eps, context)) / self.table.chance(t).to(x.dtype)
+        """Return minus the bound, as estimated from a step that `coefficients.draw` picked."""
+        step = self.excess(self.try_step(x, t, eps, context)) / self.coefficients.chance(t).to(
+            x.dtype
+        )
         return torch.where(t == 1, step, beta * step) + self.fixed_cost(x, beta)
 
     # The other Pyro programs.
@@ -254,7 +258,7 @@ class DiffusionChain(Chain):
         # reparameterised sites. Masked, since model and guide would cancel anyway.
         zero = self.like.new_zeros((), dtype=torch.float64)
         u = pyro.sample("u", Uniform(zero, zero + 1).mask(False))
-        return self.table.draw(u), pyro.sample("noise", self.p_top().mask(False))
+        return self.coefficients.draw(u), pyro.sample("noise", self.p_top().mask(False))
 
     def _start(self, batch: Batch, name: str) -> Tensor:
         if batch.observed is None:
@@ -295,7 +299,7 @@ class DiffusionChain(Chain):
 
     def at(self, t: int | Tensor) -> AtStep:
         """Return the step table's entries, ready to broadcast against states."""
-        return self.table.at(t, self.like.dtype, len(self.shape))
+        return self.coefficients.at(t, self.like.dtype, len(self.shape))
 
     def _reverse(
         self, x_t: Tensor, t: int | Tensor, context: Tensor | None

@@ -22,8 +22,8 @@ TABLES = (*TEXT, ".xlsx", ".parquet")
 ARRAYS = (".npy", ".npz")
 SUFFIXES = (*TABLES, *ARRAYS, ".png")
 # Of the bytes in a file, once it is unpacked. A .npy file has no limit: it is never read whole.
-MOST_BYTES = {".xlsx": 1 << 31, ".npz": 1 << 33, **dict.fromkeys(TEXT, 1 << 32)}
-MOST_CELLS = 1 << 30  # In a Parquet file.
+MAX_BYTES = {".xlsx": 1 << 31, ".npz": 1 << 33, **dict.fromkeys(TEXT, 1 << 32)}
+MAX_CELLS = 1 << 30  # In a Parquet file.
 EXCEL_ROWS = (1 << 20) - 1
 
 Rows = np.ndarray | pd.DataFrame
@@ -59,8 +59,8 @@ def _read_file(path: Path, suffix: str, hints: Hints, notes: list[str]) -> Rows:
     if suffix in (".xlsx", ".npz"):
         with zipfile.ZipFile(path) as archive:
             size = sum(member.file_size for member in archive.infolist())
-    if size > MOST_BYTES.get(suffix, size):
-        raise ValueError(f"it exceeds the limit of {MOST_BYTES[suffix] >> 30} GiB. Use a .npy file")
+    if size > MAX_BYTES.get(suffix, size):
+        raise ValueError(f"it exceeds the limit of {MAX_BYTES[suffix] >> 30} GiB. Use a .npy file")
     if suffix == ".npy":
         return np.lib.format.open_memmap(path, mode="r")
     if suffix == ".npz":
@@ -70,8 +70,8 @@ def _read_file(path: Path, suffix: str, hints: Hints, notes: list[str]) -> Rows:
             return next(iter(arrays.values()))
     if suffix == ".parquet":
         facts = pyarrow.parquet.read_metadata(path)
-        if facts.num_rows * facts.num_columns > MOST_CELLS:
-            raise ValueError(f"it exceeds the limit of {MOST_CELLS} cells. Use a .npy file")
+        if facts.num_rows * facts.num_columns > MAX_CELLS:
+            raise ValueError(f"it exceeds the limit of {MAX_CELLS} cells. Use a .npy file")
         frame = pd.read_parquet(path)
         labelled = frame.index.name or not isinstance(frame.index, pd.RangeIndex)
         return frame.reset_index(allow_duplicates=True) if hints.whole and labelled else frame

@@ -8,7 +8,7 @@ import click
 import probgen
 from probgen.cli import shared
 lazy from probgen.algorithms import files
-lazy from probgen.algorithms.team import join
+lazy from probgen.algorithms.distributed import join
 lazy from probgen.cli.datafiles import SUFFIXES
 lazy from probgen.families.loading import describe
 lazy from probgen.space.arrays import select
@@ -106,7 +106,7 @@ def fit(
         except KeyboardInterrupt:
             _keep_interrupted(model, out)
             raise
-    if join().leads:
+    if join().is_rank_zero:
         model.save(out)
         steps = f" for {model.history.steps} steps" if model.history and model.history.steps else ""
         click.echo(f"Trained a {model.family}{steps}, and wrote {out}.")
@@ -132,7 +132,7 @@ def _split(rows: Any, named: tuple[str, ...], option: str) -> tuple[Any, Any]:
 
 def _keep_interrupted(model: Any, out: Path) -> None:
     """An earlier model at that path is worth more than a run that was called off."""
-    if not model.untrained and join().leads:
+    if not model.untrained and join().is_rank_zero:
         kept = out.with_name(f"{out.stem}.interrupted{out.suffix}") if out.exists() else out
         model.save(kept)
         click.echo(f"Interrupted. Wrote the best model so far to {kept}.", err=True)

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp")
-MOST_BYTES = 1 << 33
+MAX_BYTES = 1 << 33
 
 
 def read_folder(folder: Path) -> np.ndarray:
@@ -23,8 +23,8 @@ def read_folder(folder: Path) -> np.ndarray:
             if image.mode.startswith(("I", "F")):
                 raise ValueError(f"{path.name} has more than 8 bits a channel. Save it as a .npy")
             grey, pixels = grey and image.mode in ("1", "L", "LA"), pixels + math.prod(image.size)
-    if pixels * (1 if grey else 3) > MOST_BYTES:
-        raise ValueError(f"its images exceed the limit of {MOST_BYTES >> 30} GiB. Use a .npy file")
+    if pixels * (1 if grey else 3) > MAX_BYTES:
+        raise ValueError(f"its images exceed the limit of {MAX_BYTES >> 30} GiB. Use a .npy file")
     rows = np.empty(0, np.uint8)
     for i, path in enumerate(paths):
         with Image.open(path) as image:

@@ -8,8 +8,8 @@ import click
 
 lazy import probgen
 lazy from probgen.algorithms.devices import choose_device
+lazy from probgen.algorithms.distributed import join
 lazy from probgen.algorithms.files import check_writable
-lazy from probgen.algorithms.team import join
 lazy from probgen.cli import datafiles
 lazy from probgen.cli.datafiles import Contents
 lazy from probgen.families.base import Family
@@ -61,7 +61,7 @@ def pairs(option: str, given: Iterable[str]) -> dict[str, str]:
 
 def check_output(out: Path, *inputs: Path | None) -> None:
     """Refuse before any work is done an output that cannot be written, or that is an input."""
-    if not join().leads:
+    if not join().is_rank_zero:
         return
     check_writable(out)
     for path in filter(None, inputs):
@@ -99,7 +99,7 @@ def read(
     if model is not None:
         hints |= hints_of(model)
     contents = datafiles.read(path, datafiles.Hints(header, decimal, **hints))
-    if join().leads:
+    if join().is_rank_zero:
         click.echo(
             "\n".join([f"Read {path}: shape {contents.rows.shape}.", *contents.notes]), err=True
         )
@@ -111,10 +111,12 @@ def in_shares[T](n: int, seed: int | None, work: Callable[[slice, int | None], T
 
     Returns the results in order, in the leader. The others, which have no more to do, end here.
     """
-    team = join()
-    own = team.share(n)
-    found = team.each(lambda: [work(own, team.seed(seed))] if own.stop > own.start else [])
-    if not team.leads:
+    processes = join()
+    own = processes.share(n)
+    found = processes.each(
+        lambda: [work(own, processes.seed(seed))] if own.stop > own.start else []
+    )
+    if not processes.is_rank_zero:
         raise click.exceptions.Exit
     return [part for parts in found for part in parts]
 

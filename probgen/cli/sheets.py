@@ -16,7 +16,7 @@ from probgen.space.arrays import column_names
 from probgen.space.parsing import key
 
 PREVIEW = 500
-MOST_TITLE_LINES = 30
+MAX_TITLE_LINES = 30
 Grid = list[list[str]]
 
 
@@ -136,7 +136,7 @@ def _layout(grid: Grid, hints: Hints, notes: list[str]) -> Layout:
         raise ValueError("it is empty")
     columns = {j for i in used[len(used) // 2 :] for j, cell in enumerate(grid[i]) if cell}
     top = used[0]
-    for i in used[: min(MOST_TITLE_LINES, len(used) - 1)]:
+    for i in used[: min(MAX_TITLE_LINES, len(used) - 1)]:
         filled = sum(map(bool, grid[i]))
         sparse = filled <= max(1, len(columns) / 2) and filled < len(columns)
         wordy = not any(map(cells.is_number, grid[i][:1])) and (len(columns) > 2 or grid[i][0])

@@ -10,7 +10,7 @@ from torch import Tensor
 from probgen.algorithms import sampling, variances
 from probgen.algorithms.gaps import imputing, scoring
 from probgen.algorithms.likelihood.estimate import Estimate
-from probgen.algorithms.tabular import start
+from probgen.algorithms.tabular import setup
 from probgen.bayes import learned_prior
 from probgen.chains.diffusion import DiffusionChain
 from probgen.checks import one_of, positive
@@ -135,7 +135,7 @@ class DDPM(DiffusionChain, Family):
         """
         # Over the labels of a very wide table, the flow's density cannot be integrated well.
         labelled = self.space.codes is not None and bool(self.space.codes.labelled.any())
-        integrable = start.is_table(self.space) or not labelled
+        integrable = setup.is_table(self.space) or not labelled
         method = method or ("flow" if self.flows and integrable else "bound")
         if one_of("method", method, ("flow", "bound")) == "bound":
             return scoring.elbo(self, x, context, samples, seed)
@@ -145,7 +145,7 @@ class DDPM(DiffusionChain, Family):
             )
         if not integrable:
             raise ValueError(
-                f"The flow cannot score labels in a table of over {start.MOST_COLUMNS} columns. "
+                f"The flow cannot score labels in a table of over {setup.MAX_COLUMNS} columns. "
                 'Use method="bound".'
             )
         return scoring.flow_likelihood(self, x, context, samples, seed)
@@ -253,7 +253,7 @@ class DDPM(DiffusionChain, Family):
         """
         if self.variance == "learned":
             raise ValueError("A learned variance gives each cell its own weight. Use step_kl.")
-        return self.table.at(self._steps(t, 1, whole=True), self.like.dtype).noise_weight
+        return self.coefficients.at(self._steps(t, 1, whole=True), self.like.dtype).noise_weight
 
     def _sampler(self, ending: sampling.Ending) -> sampling.Sampler:
         return sampling.diffusion(self, None, None, ending)
@@ -307,10 +307,10 @@ def _reverse(prediction: str, variance: str, decoder_variance: float | None) -> 
 
 
 def _tabular(space: RowSpace, given: bool | None, built_in: bool) -> bool:
-    possible = start.is_table(space)
+    possible = setup.is_table(space)
     if given and not possible:
         raise ValueError(
-            f"tabular=True is for rows of up to {start.MOST_COLUMNS} real numbers. Leave it out."
+            f"tabular=True is for rows of up to {setup.MAX_COLUMNS} real numbers. Leave it out."
         )
     return possible and built_in if given is None else bool(given)
 

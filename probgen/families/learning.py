@@ -12,14 +12,15 @@ lazy from pandas import DataFrame
 
 from probgen.algorithms.chunks import take
 from probgen.algorithms.devices import choose_device
-from probgen.algorithms.tabular import start
+from probgen.algorithms.tabular import setup
 from probgen.algorithms.tabular.sample import Sample, shuffle
 from probgen.algorithms.training import by_em, preparing
 from probgen.algorithms.training.history import History
 from probgen.algorithms.training.loop import fit
 from probgen.algorithms.training.sources import ArraySource, Source
 from probgen.checks import positive
-from probgen.families.base import Blueprint, Family
+from probgen.families.base import Family
+from probgen.families.blueprint import Blueprint
 from probgen.families.ddpm import DDPM
 from probgen.families.mixture import Mixture
 from probgen.families.vae import VAE
@@ -101,7 +102,7 @@ class _Contest:
         self.candidates: dict[str, Candidate] = {}
         self.interrupted = False
         reader = plan.build(VAE, width=1)
-        self.tabular = reader.space.units.learned and start.suits_mixture(
+        self.tabular = reader.space.units.learned and setup.suits_mixture(
             reader.space, reader.contexts
         )
         self.source = self._open(reader)

@@ -10,7 +10,7 @@ from probgen.algorithms import sampling
 from probgen.algorithms.gaps import imputing
 from probgen.algorithms.likelihood import boxes
 from probgen.algorithms.likelihood.estimate import Estimate
-from probgen.algorithms.tabular import start
+from probgen.algorithms.tabular import setup
 from probgen.chains.mixture import MixtureChain
 from probgen.families.base import Family, scores
 from probgen.maths import likelihoods
@@ -46,9 +46,9 @@ class Mixture(MixtureChain, Family):
     ) -> None:
         space = RowSpace(shape, likelihoods.by_name(likelihood, levels))
         contexts = ContextSpace(classes, context_dim)
-        if likelihood != "gaussian" or not start.suits_mixture(space, contexts):
+        if likelihood != "gaussian" or not setup.suits_mixture(space, contexts):
             raise ValueError(
-                f"A Mixture takes a table of up to {start.MOST_COLUMNS} columns, given as many at "
+                f"A Mixture takes a table of up to {setup.MAX_COLUMNS} columns, given as many at "
                 'most, with likelihood="gaussian". Use a VAE or a DDPM for other data.'
             )
         super().__init__(space, contexts, bool(single))

@@ -13,7 +13,7 @@ from probgen.algorithms.gaps import imputing
 from probgen.algorithms.likelihood import importance
 from probgen.algorithms.likelihood.estimate import Estimate
 from probgen.chains.learned import LearnedChain
-from probgen.checks import positive, whole
+from probgen.checks import check_int, positive
 from probgen.families.base import Family, scores
 from probgen.maths import likelihoods
 from probgen.networks import defaults
@@ -76,7 +76,7 @@ class _Autoencoder(LearnedChain, Family):
             return (usual, (usual + 1) // 2)
         if not isinstance(given, Sequence) or len(given) == 0:
             raise ValueError(f"latent_dims needs one size per level, as (32, 16), got {given!r}.")
-        return tuple(whole("Each size in latent_dims", size) for size in given)
+        return tuple(check_int("Each size in latent_dims", size) for size in given)
 
     def _latent_option(self) -> dict[str, Any]:
         return {"latent_dims": list(self.latent_dims)}
@@ -184,7 +184,7 @@ class VAE(_Autoencoder):
 
     @staticmethod
     def _latent_dims(given: Any, usual: int) -> tuple[int, ...]:
-        return (usual if given is None else whole("latent_dim", given),)
+        return (usual if given is None else check_int("latent_dim", given),)
 
     def _latent_option(self) -> dict[str, Any]:
         return {"latent_dim": self.latent_dim}

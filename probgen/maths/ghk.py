@@ -20,7 +20,7 @@ from probgen.maths.region import Region
 
 # With intervals, this share of the draws goes to components that a pilot may have misjudged.
 DEFENCE = 0.1
-MOST_NUMBERS = 1 << 22
+MAX_NUMBERS = 1 << 22
 
 
 class Draws(NamedTuple):
@@ -33,7 +33,7 @@ class Draws(NamedTuple):
 
 def draw(law: Components, region: Region, draws: int) -> Draws:
     (k, dim), n = law.means.shape[-2:], len(region)
-    size = max(1, MOST_NUMBERS // (dim * (k * dim + 4 * draws)))
+    size = max(1, MAX_NUMBERS // (dim * (k * dim + 4 * draws)))
     chunks = (slice(i, i + size) for i in range(0, n, size))
     found = [_draw(law.of_rows(rows), region[rows], draws) for rows in chunks]
     return Draws(*map(torch.cat, zip(*found, strict=True)))

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.distributions import constraints
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from probgen.checks import one_of, whole
+from probgen.checks import check_int, one_of
 
 LOG_ROOT_2PI = math.log(2 * math.pi) / 2
 
@@ -189,7 +189,7 @@ class Discretized(Likelihood):
     has_scale = True
 
     def __init__(self, levels: int) -> None:
-        self.levels = whole("levels", levels, 2, 65536)
+        self.levels = check_int("levels", levels, 2, 65536)
         self.top = self.levels - 1
         self.support = constraints.integer_interval(0, self.top)
         self.units = FixedUnits(self.top / 2, self.top / 2)

@@ -11,7 +11,7 @@ from torch import Tensor
 from probgen.maths.likelihoods import LOG_ROOT_2PI
 from probgen.maths.prediction import Blend
 
-LEAST_VARIANCE = 1e-12
+MIN_VARIANCE = 1e-12
 CHUNK = 512  # Points whose densities are worked out at once.
 
 
@@ -96,7 +96,7 @@ class Components(NamedTuple):
     def log_joint(self, x: Tensor) -> Tensor:
         """Return log p(x, k) for a point in each row, (N, D), or for several, (N, n, D)."""
         whole, found = EigenMixture.of(*self), []
-        whole.variances.clamp_(min=LEAST_VARIANCE)
+        whole.variances.clamp_(min=MIN_VARIANCE)
         size = max(1, CHUNK // x[0, ..., 0].numel())
         for start in range(0, len(x), size):
             rows, mixture = (slice(start, start + size), *[None] * (x.ndim - 2)), whole
@@ -144,7 +144,7 @@ class Experts(NamedTuple):
             EigenMixture.of(joint[0], intercepts, left),
         )
         for mixture in (gate, residual):
-            mixture.variances.clamp_(min=LEAST_VARIANCE)
+            mixture.variances.clamp_(min=MIN_VARIANCE)
         return cls(gate, members.unique(return_counts=True)[1].tolist(), slopes, residual)
 
     def given(self, context: Tensor) -> EigenMixture:

@@ -19,7 +19,7 @@ from pyro.distributions import Normal
 from torch import Tensor
 from torch.distributions import Distribution
 
-from probgen.checks import positive, whole
+from probgen.checks import check_int, positive
 from probgen.maths.tensors import per_row
 
 Step = int | float | Tensor
@@ -65,7 +65,7 @@ class Schedule:
         With neither end given, abar follows the same curve at any T, so the chain always
         reaches noise. Giving an end spaces the T betas evenly, whatever they reach.
         """
-        T = whole("timesteps", timesteps, most=MAX_TIMESTEPS)
+        T = check_int("timesteps", timesteps, most=MAX_TIMESTEPS)
         if T != 1000 and beta_min is None and beta_max is None:
             t = torch.from_numpy(np.linspace(0, 1000, T + 1))
             return cls(-cls.linear()._log_ratio(t[:-1], t[1:]).expm1())
@@ -78,7 +78,7 @@ class Schedule:
         cls, timesteps: int = 1000, beta_min: float | None = None, beta_max: float | None = None
     ) -> Self:
         """Return betas in a constant ratio, by default from 0.1 / T up to what reaches noise."""
-        T = whole("timesteps", timesteps, most=MAX_TIMESTEPS)
+        T = check_int("timesteps", timesteps, most=MAX_TIMESTEPS)
         first = 0.1 / T if beta_min is None else positive("beta_min", beta_min)
 
         def ending_at(last: float) -> np.ndarray:
@@ -100,7 +100,7 @@ class Schedule:
         That curve (Nichol and Dhariwal, 2021) ends on beta_T = 1, so the last betas are
         capped, at the level that ends the chain on abar_T = 4e-5.
         """
-        T = whole("timesteps", timesteps, most=MAX_TIMESTEPS)
+        T = check_int("timesteps", timesteps, most=MAX_TIMESTEPS)
         curve = 2 * np.log(np.cos((np.arange(T) / T + 0.008) / 1.008 * np.pi / 2))
         log_abar = curve - curve[0]
         # Leaving the curve at step t, the remaining T - t steps share what is left to lose.

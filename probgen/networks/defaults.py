@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from probgen.checks import whole
+from probgen.checks import check_int
 from probgen.networks.conv import ConvDecoder, ConvEncoder, UNet
 from probgen.networks.mlp import MLPDecoder, MLPDenoiser, MLPGaussian
 
@@ -27,8 +27,8 @@ def size(shape: tuple[int, ...], width: int | None, depth: int | None, *, diffus
         fitting = max(128, 2 * cells) if diffusion else max(64, min(2 * cells, 384))
         usual = Size(min(32 * math.ceil(fitting / 32), 2048), 3 if diffusion else 1)
     return Size(
-        usual.width if width is None else whole("width", width),
-        usual.depth if depth is None else whole("depth", depth),
+        usual.width if width is None else check_int("width", width),
+        usual.depth if depth is None else check_int("depth", depth),
     )
 
 

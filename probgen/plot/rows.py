@@ -15,8 +15,8 @@ from probgen.plot.axes import axes, plain, some_rows
 from probgen.seeding import seeded
 from probgen.space.pictures import as_bytes, tiled
 
-MOST_POINTS = 1000
-MOST_COLUMNS = 5
+MAX_POINTS = 1000
+MAX_COLUMNS = 5
 STAGES = 6
 
 
@@ -35,7 +35,7 @@ def samples(
     axes; otherwise each pair of `columns` (by default the first five) gets its own.
     """
     images = len(model.shape) == 3
-    x, context, _ = some_rows(model, x, context, 32 if images else MOST_POINTS)
+    x, context, _ = some_rows(model, x, context, 32 if images else MAX_POINTS)
     drawn = model.space.read(model.sample(len(x), context, seed=seed)).cpu()
     if images:
         ax, across = axes(ax, size=(8, 4.4)), min(4, len(x))
@@ -70,7 +70,7 @@ def chain(
     if not isinstance(model, DDPM):
         raise ValueError("Only a DDPM has a chain from data to noise. For a VAE, plot its latents.")
     images = len(model.shape) == 3
-    x, context, _ = some_rows(model, x, context, 4 if images else MOST_POINTS)
+    x, context, _ = some_rows(model, x, context, 4 if images else MAX_POINTS)
     steps = min(50, model.depth)
     path = even_steps(model.depth, steps)
     stages = np.linspace(0, steps, STAGES).round().astype(int)
@@ -115,7 +115,7 @@ def latents(
         raise ValueError("A DDPM's latents are noised data, so plot its chain instead.")
     if not hasattr(model, "encode"):
         raise ValueError("A Mixture's latent is its component, so plot its samples instead.")
-    x, context, places = some_rows(model, x, context, 5 * MOST_POINTS)
+    x, context, places = some_rows(model, x, context, 5 * MAX_POINTS)
     with seeded(seed, model.like.device), torch.no_grad():
         guide = model.encode(x, context)  # type: ignore[operator]
     z = (guide[0] if isinstance(guide, list) else guide).mean.cpu()
@@ -142,7 +142,7 @@ def _columns(model: Family, asked: Sequence[str | int] | None) -> list[int]:
         labelled = (
             [bool(c.labels) for c in model.types.columns] if model.types else [False] * len(names)
         )
-        return sorted(np.flatnonzero(varying).tolist(), key=labelled.__getitem__)[:MOST_COLUMNS]
+        return sorted(np.flatnonzero(varying).tolist(), key=labelled.__getitem__)[:MAX_COLUMNS]
     if unknown := [name for name in asked if str(name) not in names]:
         raise ValueError(f"The model has no column {unknown[0]!r}. It has {names[:50]}.")
     return [names.index(str(name)) for name in asked]

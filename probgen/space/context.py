@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 lazy import pandas as pd
 
-from probgen.checks import whole
+from probgen.checks import check_int
 from probgen.space.arrays import as_frame, as_tensor, check_finite, column_names
 from probgen.space.table import Table
 from probgen.space.units import Units
 
-MOST_WIDTH = 1 << 20
+MAX_WIDTH = 1 << 20
 
 
 class ContextSpace(nn.Module):
@@ -34,9 +34,9 @@ class ContextSpace(nn.Module):
                 "Give classes= for labels or context_dim= for covariates, not both. To use both, "
                 "append the one-hot labels to the covariates."
             )
-        self.classes = None if classes is None else whole("classes", classes, most=MOST_WIDTH)
+        self.classes = None if classes is None else check_int("classes", classes, most=MAX_WIDTH)
         self.context_dim = (
-            None if context_dim is None else whole("context_dim", context_dim, most=MOST_WIDTH)
+            None if context_dim is None else check_int("context_dim", context_dim, most=MAX_WIDTH)
         )
         self.flagged = optional and self.context_dim is not None
         self.width = (self.classes or self.context_dim or 0) + self.flagged

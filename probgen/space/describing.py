@@ -8,7 +8,7 @@ import pandas as pd
 from probgen.space import dates, dtypes, parsing, supports
 from probgen.space.columns import Column
 
-MOST_LABELS = 10_000
+MAX_LABELS = 10_000
 
 
 def describe(
@@ -77,8 +77,8 @@ def _describe_numbers(column: Column, values: pd.Series, details: Any, *, may_cl
     elif values.dtype.kind not in "biuf":  # Numbers written as text come back as numbers.
         column.storage = None
     supports.describe(column, exact, details, may_close=may_close)
-    if len(column.levels) > MOST_LABELS:
-        raise _too_many(column, len(column.levels), MOST_LABELS)
+    if len(column.levels) > MAX_LABELS:
+        raise _too_many(column, len(column.levels), MAX_LABELS)
     wide = held in ("integer", "decimal") and (column.reader or np.abs(exact * 1.0).max() >= 2**53)
     if wide and len(np.unique(column.numbers(present))) < present.nunique():
         raise ValueError(
@@ -94,7 +94,7 @@ def _describe_labels(column: Column, values: pd.Series) -> None:
     else:
         found = values.drop_duplicates().tolist()
         found = sorted(found, key=None if values.dtype.kind in "biuf" else parsing.key)
-    if len(found) > (most := 2 if column.kind == "boolean" else MOST_LABELS):
+    if len(found) > (most := 2 if column.kind == "boolean" else MAX_LABELS):
         raise _too_many(column, len(found), most)
     column.labels, column.step = list(map(dtypes.plain, found)), 1.0
     column.ordered = getattr(values.dtype, "ordered", values.dtype.kind in "biuf")

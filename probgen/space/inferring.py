@@ -14,8 +14,8 @@ from probgen.space.arrays import column_names
 from probgen.space.columns import KINDS, Column
 from probgen.space.describing import describe
 
-MOST_COLUMNS = 50_000
-MOST_INFERRED_LABELS = 1000
+MAX_COLUMNS = 50_000
+MAX_INFERRED_LABELS = 1000
 _TRUTHS = ({"false", "true"}, {"no", "yes"}, {"n", "y"}, {"f", "t"}, {"0", "1"})
 _ID = re.compile(r"(^|[\W_])(?i:id|uuid|guid|ssn)$|[a-z](Id|ID)$")
 _NUMBER = "(id|no|nr|num|number|code|key|ref|account)"
@@ -42,8 +42,8 @@ def infer(
     Args:
         types: A type for some columns by name, or one for all that could have it.
     """
-    if frame.shape[1] > MOST_COLUMNS:
-        raise ValueError(f"A table may have {MOST_COLUMNS} columns. Pass wider rows as an array.")
+    if frame.shape[1] > MAX_COLUMNS:
+        raise ValueError(f"A table may have {MAX_COLUMNS} columns. Pass wider rows as an array.")
     originals = frame.columns.tolist()
     frame = frame.set_axis(pd.Index(column_names(frame) or [], dtype=object), axis=1)
     if isinstance(types, str):
@@ -177,8 +177,8 @@ def _check_categories(values: pd.Series, labels: pd.Series, declared: bool) -> N
     mail = labels.str.fullmatch(r"\S+@\S+\.\w+").any()
     if unique or (not declared and (many or mail or (wordy and varied))):
         raise LeftOut("free text" if wordy else "an identifier")
-    if distinct > MOST_INFERRED_LABELS and not declared:
-        raise LeftOut(f"text with over {MOST_INFERRED_LABELS} different values")
+    if distinct > MAX_INFERRED_LABELS and not declared:
+        raise LeftOut(f"text with over {MAX_INFERRED_LABELS} different values")
 
 
 def _order_labels(columns: list[Column], frame: pd.DataFrame) -> None:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 lazy from pandas import DataFrame
 
-from probgen.checks import whole
+from probgen.checks import check_int
 from probgen.maths.likelihoods import Likelihood
 from probgen.maths.region import Cells, Region
 from probgen.maths.tensors import sum_cells
@@ -31,7 +31,7 @@ from probgen.space.codes import LABEL_SHARE, Codes
 from probgen.space.table import Table
 from probgen.space.units import Units
 
-MOST_CELLS = 1 << 24
+MAX_CELLS = 1 << 24
 
 
 class RowSpace(nn.Module):
@@ -50,9 +50,9 @@ class RowSpace(nn.Module):
                 "The first argument is the shape of one row, such as (8,) or (1, 28, 28). "
                 "To build a model from data, call from_data(data) on its class."
             )
-        self.shape = tuple(whole("Each size in shape", size) for size in sizes)
-        if math.prod(self.shape) > MOST_CELLS:
-            raise ValueError(f"Rows of shape {self.shape} exceed the limit of {MOST_CELLS} cells.")
+        self.shape = tuple(check_int("Each size in shape", size) for size in sizes)
+        if math.prod(self.shape) > MAX_CELLS:
+            raise ValueError(f"Rows of shape {self.shape} exceed the limit of {MAX_CELLS} cells.")
         self.likelihood = likelihood
         self.units = Units(self.shape, likelihood.units)
         self.columns: list[str | int] | None = None

@@ -7,9 +7,9 @@ import numpy as np
 from probgen.space import ordinals
 from probgen.space.columns import Column
 
-MOST_DECIMALS = 6
-MOST_SPIKES = 3
-MOST_ROWS = 100_000
+MAX_DECIMALS = 6
+MAX_SPIKES = 3
+MAX_ROWS = 100_000
 # Up to here, float64 holds a whole number with digits to spare for the interval around it.
 MAX_WHOLE = 2**44
 
@@ -64,7 +64,7 @@ def describe(column: Column, exact: np.ndarray, details: Any, *, may_close: bool
         return
     if column.kind == "positive" and column.step and x.min() > 0:
         column.low = column.step
-    x = x[:: len(x) // MOST_ROWS + 1] if column.step else x
+    x = x[:: len(x) // MAX_ROWS + 1] if column.step else x
     column.spikes = _spikes(x, column)
     if column.low is not None and column.high is None:
         stretched = x + sum(width * ((x > at) + (x == at) / 2) for at, width in column.spikes)
@@ -97,7 +97,7 @@ def _grid(x: np.ndarray, precision: type[np.floating]) -> float:
     slack, nearly = 4 * float(np.finfo(precision).eps), 0.0
     if (x == x.round()).all() and np.abs(x).max() < min(MAX_WHOLE, 1 / slack):
         return common_divisor(x)
-    for decimals in range(MOST_DECIMALS + 1):
+    for decimals in range(MAX_DECIMALS + 1):
         scaled = x * 10**decimals
         if slack * np.abs(scaled).max() > 0.02:  # Any number would seem to lie on this grid.
             break
@@ -113,12 +113,12 @@ def _grid(x: np.ndarray, precision: type[np.floating]) -> float:
 def _spikes(x: np.ndarray, column: Column) -> list[list[float]]:
     """Return the values that are far more common than the rest, each with a width to stand on."""
     values, counts = np.unique(x, return_counts=True)
-    top = np.argsort(-counts, kind="stable")[: MOST_SPIKES + 1]
+    top = np.argsort(-counts, kind="stable")[: MAX_SPIKES + 1]
     chosen = np.zeros(len(values), bool)
     if len(values) > 10:
         chosen[top] = counts[top] >= max(5, 0.02 * len(x), 5 * int(counts[top[-1]]))
     elif np.ptp(x) > 20 * len(values) * column.step:  # A few values, far apart on their grid.
-        chosen[top[:MOST_SPIKES]] = counts[top[:MOST_SPIKES]] >= 5
+        chosen[top[:MAX_SPIKES]] = counts[top[:MAX_SPIKES]] >= 5
     if not column.step:  # An end of the range has no density, so a value there needs a mass.
         chosen |= np.isin(values, [end for end in (column.low, column.high) if end is not None])
     rest = x[~np.isin(x, values[chosen])]

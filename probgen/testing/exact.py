@@ -7,7 +7,7 @@ import torch
 from pyro.distributions import MultivariateNormal, Normal
 from torch import Tensor
 
-from probgen.checks import one_of, positive, whole
+from probgen.checks import check_int, one_of, positive
 from probgen.families.ddpm import DDPM
 from probgen.families.vae import VAE
 from probgen.maths.mixture import EigenMixture
@@ -42,7 +42,7 @@ class LinearGaussian:
 
     def sample(self, n: int, *, seed: int | None = None) -> Tensor:
         with seeded(seed):
-            return self._marginal().sample(torch.Size([whole("n", n)]))
+            return self._marginal().sample(torch.Size([check_int("n", n)]))
 
     def posterior(self, x: Any) -> MultivariateNormal:
         """Return p(z | x) for rows (N, D)."""
@@ -115,7 +115,7 @@ class GaussianMixture:
 
     def sample(self, n: int, *, seed: int | None = None) -> Tensor:
         with seeded(seed):
-            return self._mixture.sample(whole("n", n))
+            return self._mixture.sample(check_int("n", n))
 
     def denoiser(self, schedule: Schedule, prediction: str = "noise") -> Network:
         """Return the best possible `network(x_t, t)`: the target's mean given x_t."""

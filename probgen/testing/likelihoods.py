@@ -17,7 +17,7 @@ DRAWS = 20_000
 # A gap this large between the CDF and that of the draws has chance 2e-9 (the DKW inequality).
 CDF_GAP = math.sqrt(math.log(1e9) / (2 * DRAWS))
 MASS_TOLERANCE = 1e-5
-MOST_VALUES = 10_000_000
+MAX_VALUES = 10_000_000
 
 
 def check_likelihood(
@@ -109,7 +109,7 @@ def _sum(
     reach = 30 * (np.ptp(draws) + 10)
     first, last = max(low, draws[0] - reach), min(high, draws[-1] + reach)
     require(
-        last - first <= MOST_VALUES,
+        last - first <= MAX_VALUES,
         f"The draws span {np.ptp(draws):.3g}, too many values to sum. Pass smaller outputs=.",
     )
     values = np.arange(first, last + 1)

@@ -14,7 +14,7 @@ from pyro.poutine import Trace
 from pyro.poutine.util import prune_subsample_sites
 from torch import Tensor
 
-from probgen.checks import whole
+from probgen.checks import check_int
 from probgen.seeding import seeded
 from probgen.testing.search import STANDARD_ERRORS, require, search
 
@@ -50,7 +50,7 @@ def check_pair(
         vectorized: Require the same of vectorised particles.
         draws: How many draws each estimate gets.
     """
-    draws = whole("draws", draws, 30)
+    draws = check_int("draws", draws, 30)
     if exact and log_evidence is None:
         raise ValueError("exact=True compares the ELBO with log_evidence=, so pass that too.")
 

@@ -7,7 +7,7 @@ import pyro
 import torch
 from torch import Tensor
 
-from probgen.checks import positive, whole
+from probgen.checks import check_int, positive
 from probgen.maths.schedule import Schedule
 from probgen.testing import strategies
 from probgen.testing.exact import GaussianMixture
@@ -36,7 +36,7 @@ def check_schedule(
     def check(T: int) -> None:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This schedule stops short")  # It fails below.
-            made = schedule(whole("timesteps", T)) if callable(schedule) else schedule
+            made = schedule(check_int("timesteps", T)) if callable(schedule) else schedule
             made = made if isinstance(made, Schedule) else Schedule(made)
         require(made.timesteps == T, f"Asked for {T} steps, the schedule has {made.timesteps}.")
         left = float(made.alpha_bar(T))

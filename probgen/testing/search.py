@@ -7,7 +7,7 @@ import hypothesis
 from hypothesis import strategies as st
 from torch import Tensor
 
-from probgen.checks import whole
+from probgen.checks import check_int
 from probgen.seeding import check_seed, seeded
 
 # How many standard errors make a failure. A right answer is this far off once in 5e8 checks.
@@ -26,7 +26,7 @@ def search(check: Callable[[Any], None], name: str, cases: Any, examples: int, s
     @hypothesis.settings(
         # Not the profile in force: the user's, or the one that Hypothesis loads under CI.
         hypothesis.settings.get_profile("default"),
-        max_examples=whole("examples", examples),
+        max_examples=check_int("examples", examples),
         deadline=None,
         database=None,
         report_multiple_bugs=False,

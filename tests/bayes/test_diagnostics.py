@@ -125,14 +125,14 @@ def test_a_population_that_all_chains_leave_behind_alike_has_not_converged(monke
         def _steps(self, state, jitter):
             return torch.full_like(state.u[:, :1], 0.03)
 
-    settle = mixing.Mixer.settle
+    settle = mixing.Mixer.run_until_converged
 
     def lagging(mixer, density, particles, *args):
         mixer.moves = [Timid(1)]
         mixer.gains = dict.fromkeys(mixer.moves, 1.0)
         return settle(mixer, density, density.state(particles.u + lag, particles.codes), *args)
 
-    monkeypatch.setattr(mixing.Mixer, "settle", lagging)
+    monkeypatch.setattr(mixing.Mixer, "run_until_converged", lagging)
     monkeypatch.setattr(smc, "MAX_ROUNDS", 1)
     lag = 0.0
     with warnings.catch_warnings(action="ignore"):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from probgen.algorithms.chunks import take
-from probgen.algorithms.tabular import censored, start
+from probgen.algorithms.tabular import censored, setup
 from probgen.algorithms.tabular.sample import Sample, shuffle
 from probgen.chains.chain import Chain
 from probgen.maths import ghk
@@ -60,8 +60,8 @@ class MixtureImputer:
 
 
 def check_fillable(chain: Chain, verb: str) -> None:
-    if not start.is_table(chain.space):
+    if not setup.is_table(chain.space):
         raise ValueError(
             f"Some cells are NaN. A DDPM can {verb} rows with gaps only if they are tables of up "
-            f"to {start.MOST_COLUMNS} columns. Use a VAE, which takes any, or drop those rows."
+            f"to {setup.MAX_COLUMNS} columns. Use a VAE, which takes any, or drop those rows."
         )

@@ -14,13 +14,13 @@ from probgen.algorithms.gaps.inpainting import inpaint
 from probgen.algorithms.gaps.proposals import MixtureProposal, flattened
 from probgen.algorithms.likelihood.flow import Flow
 from probgen.algorithms.likelihood.proposals import Proposal
-from probgen.algorithms.sampling import MOST_CELLS
-from probgen.algorithms.tabular.start import is_table
+from probgen.algorithms.sampling import MAX_CELLS
+from probgen.algorithms.tabular.setup import is_table
 from probgen.chains.chain import Chain
 from probgen.chains.diffusion import DiffusionChain
 from probgen.chains.learned import LearnedChain
 from probgen.chains.observation import log_likelihood
-from probgen.checks import whole
+from probgen.checks import check_int
 from probgen.maths.weights import effective_size, resample
 from probgen.seeding import seeded
 from probgen.space import novelty
@@ -28,9 +28,9 @@ from probgen.space.arrays import as_frame, select
 lazy from probgen.space.merging import merged
 
 # Candidates are added until they are worth this many, and half of the draws asked for.
-LEAST_EFFECTIVE = 8
-MOST_ROUNDS = 12
-# A pilot of this many rows and candidates finds out whether a stand-in needs weights at all.
+MIN_EFFECTIVE = 8
+MAX_ROUNDS = 12
+# A pilot of this many rows and candidates finds out whether a mixture's draws need weights at all.
 PILOT = 24
 # It does not if they would move no mean by a tenth of a standard deviation (Cauchy-Schwarz).
 NEGLIGIBLE = 0.01
@@ -53,7 +53,7 @@ def impute(
         novelty.warn(chain.space, novelties, "are filled as if it were the nearest, or missing")
     x = data if novelties is None else novelty.nearest(chain.space, novelties)
     x, context = chain.read(x, context)
-    draws = whole("draws", draws, most=max(1, MOST_CELLS // x.numel()))
+    draws = check_int("draws", draws, most=max(1, MAX_CELLS // x.numel()))
     found = x.detach().expand(draws, *x.shape).clone()
     rows = x.isnan().flatten(1).any(1).nonzero()[:, 0]
     if len(rows):
@@ -117,8 +117,8 @@ def _resampled(candidates: Candidates, rows: Tensor, n: int, draws: int) -> tupl
     """Return draws for each row, and what its candidates were worth."""
     points, log_weights = candidates(rows, n)
     blank = torch.zeros_like(points), torch.full_like(log_weights, -math.inf)
-    for _ in range(MOST_ROUNDS):
-        short = rows[~(effective_size(log_weights) >= max(LEAST_EFFECTIVE, draws / 2))]
+    for _ in range(MAX_ROUNDS):
+        short = rows[~(effective_size(log_weights) >= max(MIN_EFFECTIVE, draws / 2))]
         if len(short) == 0:
             break
         more, weights = (v.clone() for v in blank)
@@ -154,10 +154,10 @@ class _Latents:
 
 
 class _Points:
-    """A stand-in's exact conditional draws, weighted by the diffusion's density over its own."""
+    """A mixture's exact conditional draws, weighted by the diffusion's density over its own."""
 
     def __init__(self, chain: DiffusionChain, x: Tensor, context: Tensor | None) -> None:
-        self.chain, self.stand_in = chain, MixtureProposal(chain, context)
+        self.chain, self.proposal = chain, MixtureProposal(chain, context)
         self.flow = Flow(chain, max(2, chain.space.units.dim))
         # Rows with nothing given, so that what is decided depends on no row of the user's.
         blank = x.new_full((PILOT, x.shape[1]), math.nan)
@@ -169,18 +169,18 @@ class _Points:
 
     def __call__(self, x: Tensor, context: Tensor | None, draws: int) -> tuple[Tensor, Tensor]:
         if self.mismatch < NEGLIGIBLE:
-            points, effective = self.stand_in(x, context, draws).x, x.new_full((len(x),), math.inf)
+            points, effective = self.proposal(x, context, draws).x, x.new_full((len(x),), math.inf)
         else:
             points, effective = _resampled(
                 lambda rows, n: self._weighed(x[rows], take(context, rows), n),
                 torch.arange(len(x), device=x.device),
-                max(3 * LEAST_EFFECTIVE // 2, draws),
+                max(3 * MIN_EFFECTIVE // 2, draws),
                 draws,
             )
         return self.chain.space.to_data(points), effective
 
     def _weighed(self, x: Tensor, context: Tensor | None, n: int) -> tuple[Tensor, Tensor]:
-        points, offset, _ = self.stand_in(x, context, n)
+        points, offset, _ = self.proposal(x, context, n)
         flat, given = flattened(self.chain, points, context)
         parts = pieces(len(flat), chunk_rows(self.chain) // 2)
         found = torch.cat([self._log_density(flat[some], take(given, some)) for some in parts])

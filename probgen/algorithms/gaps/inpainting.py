@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from probgen.algorithms.chunks import chunk_rows, pieces, take
-from probgen.algorithms.walking import Denoiser
+from probgen.algorithms.multistep import Denoiser
 from probgen.chains.diffusion import DiffusionChain
 from probgen.chains.observation import Observation
 from probgen.maths import solvers
@@ -39,7 +39,7 @@ def inpaint(chain: DiffusionChain, x: Tensor, context: Tensor | None, draws: int
 
 def _moves(chain: DiffusionChain, levels: int, large: bool) -> list[solvers.Move]:
     """Return reverse moves whose strides shorten towards the data."""
-    T, reverse = chain.depth, chain.table.reverse
+    T, reverse = chain.depth, chain.coefficients.reverse
     steps = (
         range(1, T + 1)
         if levels >= T

@@ -18,7 +18,7 @@ from probgen.maths.weights import log_mean, resample
 from probgen.seeding import seeded
 
 MODEL_DRAWS = 12_000
-LEAST_CANDIDATES = 64
+MIN_CANDIDATES = 64
 
 
 class Points(NamedTuple):
@@ -69,7 +69,7 @@ class MixtureProposal:
         space, units = self.chain.space, self.chain.space.units
         region, law = space.region(x), self.base.warped_law(context, units)
         exact = bool((region.point | region.missing).all())
-        size = n if exact else max(4 * n, LEAST_CANDIDATES)
+        size = n if exact else max(4 * n, MIN_CANDIDATES)
         points, log_weights, _ = ghk.draw(law, Region(region.planes[..., self.free]), size)
         log_mass = log_mean(log_weights)[:, None]
         variance = (log_weights - log_mass).exp().var(1, correction=int(size > 1)) / size

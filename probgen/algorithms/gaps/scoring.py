@@ -10,10 +10,10 @@ from probgen.algorithms.gaps.filling import check_fillable
 from probgen.algorithms.gaps.proposals import Evenly, MixtureProposal, flattened
 from probgen.algorithms.likelihood import bound, flow
 from probgen.algorithms.likelihood.estimate import Estimate, per_row
-from probgen.algorithms.tabular.start import is_table
+from probgen.algorithms.tabular.setup import is_table
 from probgen.chains.chain import Chain
 from probgen.chains.diffusion import DiffusionChain
-from probgen.checks import whole
+from probgen.checks import check_int
 from probgen.maths.weights import log_mean
 from probgen.space.arrays import has_gaps
 
@@ -28,9 +28,11 @@ def elbo(chain: Chain, x: Any, context: Any, samples: int | None, seed: int | No
     x = chain.space.read(x)
     if not isinstance(chain, DiffusionChain) or not chain.space.is_region(x):
         return bound.elbo(chain, x, context, samples, seed)
-    total = bound.Steps(chain, None).samples if samples is None else whole("samples", samples, 2)
+    total = (
+        bound.Steps(chain, None).samples if samples is None else check_int("samples", samples, 2)
+    )
     steps = bound.Steps(chain, max(2, total // BOUND_POINTS))
-    proposals = Evenly(chain), _stand_in(chain, x, context) if has_gaps(x) else None
+    proposals = Evenly(chain), _mixture_proposal(chain, x, context) if has_gaps(x) else None
 
     def method(x: Tensor, context: Tensor | None) -> dict[str, Tensor]:
         """A row gets the same bound whether or not others have gaps."""
@@ -62,7 +64,9 @@ def flow_likelihood(
         return flow.log_density(chain, x, context, samples, seed)
     solver = flow.Flow(chain, samples)
     propose = (
-        _stand_in(chain, x, context) if has_gaps(x) or is_table(chain.space) else Evenly(chain)
+        _mixture_proposal(chain, x, context)
+        if has_gaps(x) or is_table(chain.space)
+        else Evenly(chain)
     )
 
     def integrate(x: Tensor, context: Tensor | None, n: int) -> tuple[Tensor, ...]:
@@ -90,6 +94,6 @@ def flow_likelihood(
     return per_row(chain, x, context, seed, "flow", method, block, internal=False)
 
 
-def _stand_in(chain: DiffusionChain, x: Tensor, context: Any) -> MixtureProposal:
+def _mixture_proposal(chain: DiffusionChain, x: Tensor, context: Any) -> MixtureProposal:
     check_fillable(chain, "score")
     return MixtureProposal(chain, chain.contexts.read_rows(context, len(x)))

@@ -11,7 +11,7 @@ from probgen.algorithms.likelihood.estimate import Estimate, per_row
 from probgen.chains.chain import Chain
 from probgen.chains.diffusion import DiffusionChain
 from probgen.chains.learned import LearnedChain
-from probgen.checks import whole
+from probgen.checks import check_int
 
 VAE_SAMPLES = 64
 
@@ -19,7 +19,7 @@ VAE_SAMPLES = 64
 def elbo(chain: Chain, x: Any, context: Any, samples: int | None, seed: int | None) -> Estimate:
     """Estimate each row's bound, in bounded working memory."""
     if samples is not None:
-        samples = whole("samples", samples, 2)
+        samples = check_int("samples", samples, 2)
     method = Steps(chain, samples) if isinstance(chain, DiffusionChain) else _Draws(chain, samples)
     return per_row(chain, x, context, seed, "bound", method, method.block // method.samples)
 
@@ -62,7 +62,7 @@ class Steps:
 
     def __call__(self, x: Tensor, context: Tensor | None) -> dict[str, Tensor]:
         chain = self.chain
-        t, weight = self.plan.draw(chain.table, len(x))
+        t, weight = self.plan.draw(chain.coefficients, len(x))
         steps, costs = t.flatten(), []
         for some in pieces(len(steps), self.chunk):
             row = torch.arange(some.start, some.stop, device=x.device) // self.samples
@@ -70,7 +70,7 @@ class Steps:
             step = chain.try_step(x_0, steps[some], torch.randn_like(x_0), take(context, row))
             costs.append(chain.excess(step))
         shares = weight * torch.cat(costs).view(t.shape)
-        constants = chain.space.units.dim * chain.table.everywhere().constant
+        constants = chain.space.units.dim * chain.coefficients.everywhere().constant
         by_step = constants.expand(len(x), -1).scatter_add(1, t - 1, shares)
         variance = (shares[:, 0::2] - shares[:, 1::2]).square().sum(-1)
         return _parts(-by_step[:, 0], chain.prior_kl(x).double(), by_step[:, 1:], variance)

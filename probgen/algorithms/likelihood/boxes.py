@@ -7,7 +7,7 @@ from torch import Tensor
 
 from probgen.algorithms.likelihood.estimate import Estimate, per_row
 from probgen.chains.mixture import MixtureChain
-from probgen.checks import whole
+from probgen.checks import check_int
 from probgen.maths import ghk
 from probgen.maths.region import Region
 from probgen.maths.weights import log_mean
@@ -23,7 +23,7 @@ def log_likelihood(
 ) -> Estimate:
     """With `terms`, it is given as the bound of the exact guide, which is equal to it."""
     chain.check_fitted()
-    samples = SAMPLES if samples is None else whole("samples", samples, 2)
+    samples = SAMPLES if samples is None else check_int("samples", samples, 2)
     space, free = chain.space, chain.space.units.scale > 0
 
     def method(x: Tensor, context: Tensor | None) -> dict[str, Tensor]:

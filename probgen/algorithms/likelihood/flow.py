@@ -10,9 +10,9 @@ from torch import Tensor
 
 from probgen.algorithms.chunks import chunk_rows, take
 from probgen.algorithms.likelihood.estimate import Estimate, per_row
-from probgen.algorithms.walking import Walk, estimate
+from probgen.algorithms.multistep import Walk, estimate
 from probgen.chains.diffusion import DiffusionChain
-from probgen.checks import whole
+from probgen.checks import check_int
 from probgen.maths import solvers
 from probgen.maths.likelihoods import LOG_ROOT_2PI
 
@@ -22,7 +22,7 @@ CALLS = (32, 64, 128, 256, 512)
 # A row is solved again with twice the calls, until that changes it by less than this many nats.
 TOLERANCE = 0.02
 # Two solutions may agree by chance, and neither sees that the network stops short of the ends.
-LEAST_ERROR_PER_CELL = 5e-4
+MIN_ERROR_PER_CELL = 5e-4
 
 
 def log_density(
@@ -36,7 +36,7 @@ class Flow:
     """Solves for the log density of internal rows."""
 
     def __init__(self, chain: DiffusionChain, samples: int | None) -> None:
-        probes = PROBES if samples is None else whole("samples", samples, 2)
+        probes = PROBES if samples is None else check_int("samples", samples, 2)
         self.checked = False
         self.chain, self.probes, self.dim = chain, probes, chain.space.units.dim
         self.exact, self.moves = self.dim <= probes, dict[int, list[solvers.Move]]()
@@ -45,17 +45,19 @@ class Flow:
 
     def __call__(self, x: Tensor, context: Tensor | None) -> dict[str, Tensor]:
         # With a random trace, one probe is held fixed to compare the solutions free of its noise.
-        witness = self._signs(x)
-        _, _, before = self._solve(x, context, witness, CALLS[0], fresh=0)
+        hutchinson_probe = self._signs(x)
+        _, _, before = self._solve(x, context, hutchinson_probe, CALLS[0], fresh=0)
         moves = self.moves[CALLS[0]]
         # Below step 1 the velocity is extrapolated. That is right to first order in the volume that
         # it changes, which is not small for detail as fine as the first step's noise.
-        traces = self._differentiate(x, moves[0], context, witness, 0)[1]
+        traces = self._differentiate(x, moves[0], context, hutchinson_probe, 0)[1]
         unresolved = (math.asin(moves[0].at.noise) * traces[0].double()).square()
         value, variance, change = (torch.empty_like(before) for _ in range(3))
         rows = torch.arange(len(x), device=x.device)
         for calls in CALLS[1:]:
-            found = self._solve(x[rows], take(context, rows), witness[rows], calls, self.probes)
+            found = self._solve(
+                x[rows], take(context, rows), hutchinson_probe[rows], calls, self.probes
+            )
             value[rows], variance[rows], now = found
             change[rows] = (now - before[rows]).abs()
             before[rows] = now
@@ -63,7 +65,7 @@ class Flow:
             rows = rows[~(change[rows] <= variance[rows].sqrt().clamp(min=TOLERANCE))]
             if len(rows) == 0:
                 break
-        error = change + unresolved + LEAST_ERROR_PER_CELL * self.dim
+        error = change + unresolved + MIN_ERROR_PER_CELL * self.dim
         return {"value": value, "stderr": (variance + error**2).sqrt()}
 
     def quickly(self, x: Tensor, context: Tensor | None, calls: int = CALLS[0]) -> Tensor:
@@ -71,20 +73,22 @@ class Flow:
         return self._solve(x, context, self._signs(x), calls, self.probes)[0]
 
     def _solve(
-        self, x: Tensor, context: Tensor | None, witness: Tensor, calls: int, fresh: int
+        self, x: Tensor, context: Tensor | None, hutchinson_probe: Tensor, calls: int, fresh: int
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the log density, its Monte Carlo variance, and the witness's value."""
+        """Return the log density, its Monte Carlo variance, and the probe's value."""
         chain = self.chain
         if calls not in self.moves:
             options = {"to_data": False, "whole_steps": chain.whole_steps}
-            self.moves[calls] = solvers.flow(chain.schedule, chain.table.reverse, calls, **options)
+            self.moves[calls] = solvers.flow(
+                chain.schedule, chain.coefficients.reverse, calls, **options
+            )
         if not self.checked:
             middle = self.moves[calls][len(self.moves[calls]) // 2]
             self._check_gradient(torch.randn_like(x), middle, context)
             self.checked = True
         state, volume = Walk(x), Walk(x.new_zeros((), dtype=torch.float64))
         for move in self.moves[calls]:
-            velocity, traces = self._differentiate(state.x, move, context, witness, fresh)
+            velocity, traces = self._differentiate(state.x, move, context, hutchinson_probe, fresh)
             state.advance(move, velocity)
             volume.advance(move, traces.double())
         z = state.x.double()
@@ -94,7 +98,12 @@ class Flow:
         return totals[1:].mean(0), totals[1:].var(0) / fresh, totals[0]
 
     def _differentiate(
-        self, x: Tensor, move: solvers.Move, context: Tensor | None, witness: Tensor, fresh: int
+        self,
+        x: Tensor,
+        move: solvers.Move,
+        context: Tensor | None,
+        hutchinson_probe: Tensor,
+        fresh: int,
     ) -> tuple[Tensor, Tensor]:
         """Return the velocity, and estimates of its divergence, shape (estimates, N).
 
@@ -114,7 +123,9 @@ class Flow:
             axes = self.free.flatten().diag()[self.free.flatten() > 0]
             traces = torch.stack([along(axis.view(self.chain.shape)) for axis in axes]).sum(0)[None]
         else:
-            traces = torch.stack([along(witness), *(along(self._signs(x)) for _ in range(fresh))])
+            traces = torch.stack(
+                [along(hutchinson_probe), *(along(self._signs(x)) for _ in range(fresh))]
+            )
         return velocity.detach(), traces
 
     def _signs(self, x: Tensor) -> Tensor:

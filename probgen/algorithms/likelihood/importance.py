@@ -14,14 +14,14 @@ from probgen.algorithms.chunks import chunk_rows, pieces, take
 from probgen.algorithms.likelihood.estimate import Estimate, per_row
 from probgen.algorithms.likelihood.proposals import Proposal
 from probgen.chains.learned import LearnedChain
-from probgen.checks import whole
+from probgen.checks import check_int
 
 SAMPLES = 1024
 # A row is refined if its standard error is above this, or its weights have no variance (k > 1/2).
 GOOD_ERROR = 0.03
 GOOD_K = 0.5
 # Or if draws from the prior find this share of its evidence where the guide never went.
-MOST_MISSED = 0.01
+MAX_MISSED = 0.01
 REFINED_SAMPLES = 2048
 
 
@@ -29,7 +29,7 @@ def log_likelihood(
     chain: LearnedChain, x: Any, context: Any, samples: int | None, refine: bool, seed: int | None
 ) -> Estimate:
     """Estimate each row's log-likelihood, in working memory that does not grow with the rows."""
-    samples = SAMPLES if samples is None else whole("samples", samples, 2)
+    samples = SAMPLES if samples is None else check_int("samples", samples, 2)
     chunk = chunk_rows(chain)
 
     def draw(x: Tensor, context: Tensor | None, n: int, from_prior: bool = False) -> Tensor:
@@ -47,7 +47,7 @@ def log_likelihood(
         # A mode that the guide misses leaves no trace in its weights, so scouts look for one.
         prior, guide, likelihood = draw(x, context, max(samples // 8, 32), from_prior=True)
         beyond = likelihood + prior - guide > log_weights.amax(0) + 0.1
-        missed = ((likelihood - found["value"]).exp() * beyond).nan_to_num(0).mean(0) > MOST_MISSED
+        missed = ((likelihood - found["value"]).exp() * beyond).nan_to_num(0).mean(0) > MAX_MISSED
         bad = missed | ~((found["stderr"] <= GOOD_ERROR) & (found["pareto_k"] <= GOOD_K))
         if len(rows := bad.nonzero()[:, 0]):
             proposal = Proposal(chain, x[rows], take(context, rows))

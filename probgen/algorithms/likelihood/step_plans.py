@@ -43,7 +43,7 @@ def plan(chain: DiffusionChain, samples: int | None) -> Plan:
         large = math.prod(chain.shape) >= LARGE_ROW
         samples = LARGE_ROW_SAMPLES if large else chain.depth + EXTRA_SAMPLES
     lay_out = _every_step if samples >= chain.depth else _runs
-    first, last, copies = lay_out(chain.table, samples)
+    first, last, copies = lay_out(chain.coefficients, samples)
     run = torch.repeat_interleave(copies)
     return Plan(first[run], last[run], copies[run])
 

@@ -8,10 +8,10 @@ lazy from scipy.optimize import isotonic_regression
 
 from probgen.algorithms.tabular.sample import Sample
 from probgen.maths.likelihoods import LOG_ROOT_2PI
-from probgen.maths.mixture import LEAST_VARIANCE, Components
+from probgen.maths.mixture import MIN_VARIANCE, Components
 
 # A component of fewer rows is dropped: its mean would put someone's row into the model's file.
-LEAST_ROWS = 4.5
+MIN_ROWS = 4.5
 
 
 def whitening(sample: Sample) -> Tensor:
@@ -31,7 +31,7 @@ def whitening(sample: Sample) -> Tensor:
         squares[held] = ((sample.x[held] - train.mean(train.x)) @ axes(train)).square()
     variances = torch.from_numpy(isotonic_regression(sample.mean(squares).numpy()).x)
     own = axes(sample)
-    return own * variances.clamp(min=LEAST_VARIANCE).rsqrt() @ own.T
+    return own * variances.clamp(min=MIN_VARIANCE).rsqrt() @ own.T
 
 
 def kmeans(x: Tensor, k: int, seed: int) -> Tensor:
@@ -141,6 +141,6 @@ class Fitter:
         rows = found.weights * len(self.x)
         if (counts := self.white.counts).max() > 1:  # A heavy row is still one person's.
             rows = counts.clamp(max=1) @ log_joint.softmax(1)
-        if not (kept := rows >= LEAST_ROWS).any():
+        if not (kept := rows >= MIN_ROWS).any():
             return self.gaussian()
         return Components(*(v[kept] for v in found)).mapped(self.colouring, self.centre)

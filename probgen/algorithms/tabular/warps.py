@@ -19,13 +19,13 @@ from probgen.maths.warp import interpolate
 BLURS = (0.03, 0.1, 0.4, math.inf)
 # A knot has to earn this many nats over all the rows. It is picked from many, so chance earns some.
 KNOT_COST = 5.0
-MOST_KNOTS = 512
+MAX_KNOTS = 512
 # Wider tables get every column made normal, or none: trying each in turn costs D^3.
-MOST_SEARCHED = 32
+MAX_SEARCHED = 32
 # Equal values are taken to differ by at least this, so that no warp is infinitely steep.
-LEAST_SPACING = 1e-3
+MIN_SPACING = 1e-3
 # A share of cells is wild if it multiplies a column's spread by this much.
-WILD_SHARE, WILD_RATIO, LEAST_DISTINCT = 0.005, 4, 5
+WILD_SHARE, WILD_RATIO, MIN_DISTINCT = 0.005, 4, 5
 FARTHEST = 1e4  # No standardised cell of a hundred million rows is beyond this.
 TAIL = 2  # How many standard deviations beyond the others the wildest cell is put.
 
@@ -36,13 +36,13 @@ _IDENTITY = torch.tensor([[0.0, 1.0], [0.0, 1.0]], dtype=torch.float64, device="
 def choose(x: Tensor) -> Tensor | None:
     """Return the knots (2, D, M) for standardised rows, or None if no warp is worth having."""
     dim = x.shape[1]
-    blurs = BLURS if dim <= MOST_SEARCHED else BLURS[-1:]
+    blurs = BLURS if dim <= MAX_SEARCHED else BLURS[-1:]
     candidates = [_candidates(column.numpy(), blurs) for column in x.T]
     judge = _Judge(x[: max(2 * dim, min(10_000, 2_000_000 // dim**2))], len(x))
 
     starts = [[_IDENTITY] * dim, *map(list, zip(*candidates, strict=True))]
     (best, shares), warps = max(((judge.afresh(w), w) for w in starts), key=lambda pair: pair[0][0])
-    if dim <= MOST_SEARCHED:
+    if dim <= MAX_SEARCHED:
         for column in range(dim):
             options = [k for k in (_IDENTITY, *candidates[column]) if k is not warps[column]]
             best, following = judge.score(warps, shares)
@@ -73,7 +73,7 @@ def taming(x: Tensor) -> Tensor | None:
 def _tamed(values: Tensor) -> Knots:
     trimmed = math.ceil(WILD_SHARE * len(values))
     bulk = values[(values - values.median()).abs().argsort()[:-trimmed]]
-    if len(bulk.unique()) < LEAST_DISTINCT or WILD_RATIO * bulk.std() > 1:
+    if len(bulk.unique()) < MIN_DISTINCT or WILD_RATIO * bulk.std() > 1:
         return _IDENTITY
     centre, spread = float(bulk.mean()), float(bulk.std())
     straight = float((bulk - centre).abs().max()) + spread
@@ -125,7 +125,7 @@ class _Judge:
     def score(self, warps: list[Knots], shares: Tensor, passes: int = 2) -> tuple[float, Tensor]:
         y, slopes = interpolate(self.x, *padded(warps))
         variances, axes = torch.linalg.eigh(torch.atleast_2d(y.T.cov()))
-        scales = variances.clamp(min=mixtures.LEAST_VARIANCE).rsqrt()
+        scales = variances.clamp(min=mixtures.MIN_VARIANCE).rsqrt()
         white = Sample.of((y - y.mean(0)) @ axes * scales)
         _, log_parts = mixtures.em(white, shares, passes)
         value = (log_parts.logsumexp(1) + slopes.log().sum(1)).mean() + scales.log().sum()
@@ -138,7 +138,7 @@ def _candidates(column: np.ndarray, blurs: tuple[float, ...]) -> list[Knots]:
     x = _untied(column)
     n = len(x)
     # Knots may lie evenly among the rows, which finds heaps, or among the values, which finds gaps.
-    by_row = np.linspace(0.002 * n, 0.998 * n - 1, min(n // 4, MOST_KNOTS)).round().astype(int)
+    by_row = np.linspace(0.002 * n, 0.998 * n - 1, min(n // 4, MAX_KNOTS)).round().astype(int)
     by_value = np.searchsorted(x, np.linspace(x[by_row[0]], x[by_row[-1]], len(by_row)))
     rank = np.union1d(by_row, by_value)
     sources, chance = x[rank], (rank + 0.5) / n
@@ -164,7 +164,7 @@ def _candidates(column: np.ndarray, blurs: tuple[float, ...]) -> list[Knots]:
 def _untied(column: np.ndarray) -> np.ndarray:
     """Return sorted values, with equal ones spread over the step on which they were recorded."""
     values, counts = np.unique(column, return_counts=True)
-    step = max(np.diff(values).min(initial=1), LEAST_SPACING)
+    step = max(np.diff(values).min(initial=1), MIN_SPACING)
     place = np.arange(len(column)) - np.repeat(counts.cumsum() - counts, counts)
     return np.sort(
         np.repeat(values, counts) + step * ((place + 0.5) / np.repeat(counts, counts) - 0.5)

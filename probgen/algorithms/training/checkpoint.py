@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from probgen.algorithms import files
-from probgen.algorithms.team import Team
+from probgen.algorithms.distributed import ProcessGroup
 from probgen.algorithms.training.history import History
 from probgen.algorithms.training.run import Run
 from probgen.algorithms.training.sources import ArraySource, Source
@@ -18,7 +18,7 @@ from probgen.chains.chain import Chain
 from probgen.chains.diffusion import DiffusionChain
 
 SECONDS_BETWEEN = 10.0
-MOST_TIME_SHARE = 0.02
+MAX_TIME_SHARE = 0.02
 
 
 class Checkpoint:
@@ -30,13 +30,13 @@ class Checkpoint:
         chain: Chain,
         sources: list[Source],
         settings: dict[str, Any],
-        team: Team,
+        processes: ProcessGroup,
     ) -> None:
-        """Only the team's leader touches the folder, so machines need not share a disk."""
-        self.folder, self.leads = Path(folder), team.leads
+        """Only rank zero touches the folder, so machines need not share a disk."""
+        self.folder, self.is_rank_zero = Path(folder), processes.is_rank_zero
         self.path = self.folder / "checkpoint.safetensors"
         self.due = time.monotonic() + SECONDS_BETWEEN
-        self.saved = team.by_leader(lambda: self._open(chain, sources, settings))
+        self.saved = processes.on_rank_zero(lambda: self._open(chain, sources, settings))
 
     def _open(
         self, chain: Chain, sources: list[Source], settings: dict[str, Any]
@@ -108,7 +108,7 @@ class Checkpoint:
 
     def save(self, run: Run) -> None:
         """Write the run as it stands between two steps."""
-        if not self.leads:
+        if not self.is_rank_zero:
             return
         run.tally()
         start = time.monotonic()
@@ -135,7 +135,7 @@ class Checkpoint:
         tensors = {f"{key}.{name}": v for key, group in groups.items() for name, v in group.items()}
         files.write(self.path, "checkpoint", contents, tensors)
         now = time.monotonic()
-        self.due = now + max(SECONDS_BETWEEN, (now - start) / MOST_TIME_SHARE)
+        self.due = now + max(SECONDS_BETWEEN, (now - start) / MAX_TIME_SHARE)
 
 
 def _under(group: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -65,8 +65,10 @@ class StepObjective(Objective):
         ends = self._running @ self.shares
         stratum = torch.searchsorted(ends[:-1], u)
         share = self.shares[stratum]
-        t = chain.table.draw((stratum + 1 + (u - ends[stratum]) / share) / STRATA)
-        cost = chain.excess(chain.try_step(x, t, eps, context)) / chain.table.chance(t).to(x.dtype)
+        t = chain.coefficients.draw((stratum + 1 + (u - ends[stratum]) / share) / STRATA)
+        cost = chain.excess(chain.try_step(x, t, eps, context)) / chain.coefficients.chance(t).to(
+            x.dtype
+        )
         squares = cost.detach().double().square().nan_to_num(0, 0)
         self.sums.addmm_(torch.stack([squares, torch.ones_like(squares)]), self._one_hot[stratum])
         return cost / (STRATA * share).to(x.dtype) + chain.fixed_cost(x)

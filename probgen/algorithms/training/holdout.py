@@ -15,7 +15,7 @@ lazy from scipy.sparse import coo_array, csgraph
 from probgen.space.arrays import PIECE_CELLS, as_tensor, floats
 
 HELD_OUT_SHARE = 0.1
-MOST_HELD_OUT = 4096
+MAX_HELD_OUT = 4096
 # Equal rows are copies if chance would give such a row fewer than this many twins,
 RARE = 0.1
 # unless they are this many times as common as the median row, as a row of zeros may be,
@@ -124,7 +124,7 @@ def split(groups: np.ndarray, share: float | None) -> tuple[np.ndarray, np.ndarr
     """
     n = len(groups)
     if share is None:
-        wanted = min(int(n * HELD_OUT_SHARE), MOST_HELD_OUT)
+        wanted = min(int(n * HELD_OUT_SHARE), MAX_HELD_OUT)
     else:
         wanted = min(math.ceil(n * share), n - 1)
     _, firsts, which, sizes = np.unique(groups, True, True, True)

@@ -12,12 +12,12 @@ import torch
 from tqdm.auto import tqdm
 
 from probgen.algorithms.devices import choose_device, moved
+from probgen.algorithms.distributed import ProcessGroup, join
 from probgen.algorithms.files import PathLike
-from probgen.algorithms.team import Team, join
 from probgen.algorithms.training import by_em
 from probgen.algorithms.training.checkpoint import Checkpoint
 from probgen.algorithms.training.history import History
-from probgen.algorithms.training.holdout import MOST_HELD_OUT
+from probgen.algorithms.training.holdout import MAX_HELD_OUT
 from probgen.algorithms.training.objectives import (
     check_objective,
 )
@@ -40,7 +40,7 @@ from probgen.algorithms.training.sources import (
 )
 from probgen.algorithms.training.step import Step
 from probgen.chains.chain import Chain
-from probgen.checks import positive, whole
+from probgen.checks import check_int, positive
 from probgen.maths.precision import own_precision
 from probgen.seeding import check_seed, seeded
 
@@ -109,7 +109,7 @@ def fit(
     started = time.monotonic()
     if not isinstance(model, Chain):
         raise ValueError(f"fit takes a probgen model and then data, got {type(model).__name__}.")
-    steps = None if steps is None else whole("steps", steps)
+    steps = None if steps is None else check_int("steps", steps)
     deadline = math.inf if max_seconds is None else started + positive("max_seconds", max_seconds)
     designed = weights is not None or groups is not None
     if model.fits_by_em:
@@ -124,17 +124,17 @@ def fit(
     check_objective(model, objective, loss, samples)
     if samples is None:
         samples = IWAE_SAMPLES if objective == "iwae" else 1 + model.tabular
-    samples = whole("samples", samples)
-    team = join() if distributed else Team()
-    batch_size = choose_batch_size(model, data, batch_size, team.size)
-    progress = progress and team.leads
+    samples = check_int("samples", samples)
+    processes = join() if distributed else ProcessGroup()
+    batch_size = choose_batch_size(model, data, batch_size, processes.size)
+    progress = progress and processes.is_rank_zero
     trained = [p for p in model.parameters() if p.requires_grad]
     lr = default_rate(trained) if lr is None else positive("lr", lr)
     seed = None if seed is None else check_seed(seed)
     # A gradient costs three passes.
-    passes = 3 * (steps or USUAL_STEPS) * samples * batch_size / team.size
+    passes = 3 * (steps or USUAL_STEPS) * samples * batch_size / processes.size
     target = choose_device(model, device, passes)
-    team, exact = team.on(target), seed is not None
+    processes, exact = processes.on(target), seed is not None
 
     source = _open(model, data, context, transform, weights, groups, learn_units, progress)
     train, held = hold_out(source, validation, steps is not None or max_seconds is not None)
@@ -144,16 +144,16 @@ def fit(
         settings = {"batch_size": batch_size, "lr": lr, "objective": objective, "seed": seed}
         settings |= {"samples": samples, "loss": type(loss).__name__, "validation": share}
         settings["transform"] = getattr(transform, "__qualname__", type(transform).__name__)
-        saver = Checkpoint(checkpoint, model, [source, held], settings, team)
+        saver = Checkpoint(checkpoint, model, [source, held], settings, processes)
         seed = seed if saver.seed is None else saver.seed
     if seed is None:
         seed = int(torch.randint(2**62, (), device="cpu"))
-    seed = team.gather(seed)[0]
+    seed = processes.gather(seed)[0]
 
     with seeded(seed, target, exact=exact), own_precision():
         fill_gaps(train, held)
         # Before the units are set, so that bad validation rows leave the model as it was.
-        held_out = held.gather(MOST_HELD_OUT if held is train else math.inf)
+        held_out = held.gather(MAX_HELD_OUT if held is train else math.inf)
         gaussian = None
         if saver is not None and saver.saved is not None:
             saver.restore_model(model, steps)
@@ -161,22 +161,22 @@ def fit(
             gaussian = learn_from_data(
                 model, source, train, held_out[0], designed=designed, deadline=deadline
             )
-        held_out, gaussian = agree(team, model, held_out), team.gather(gaussian)[0]
+        held_out, gaussian = agree(processes, model, held_out), processes.gather(gaussian)[0]
         with moved(model, target, stay=device is not None), model.mode(training=True):
             goal = choose_objective(model, objective, samples, loss, bfloat16)
             offsets = loss_offsets(goal, train, held_out)
             held_out = to_internal(model, held_out)
             rows = train.rows, math.inf if held is train else held.rows
-            run = Run(goal, held_out, offsets, batch_size, rows, lr, seed, team)
-            with run.optimizer.attached(), goal.threads(batch_size // team.size):
+            run = Run(goal, held_out, offsets, batch_size, rows, lr, seed, processes)
+            with run.optimizer.attached(), goal.threads(batch_size // processes.size):
                 if saver is not None:
                     saver.restore(run)
                 if gaussian is not None:
                     run.offer(gaussian)
                 batches = train.batches(
-                    batch_size, seed, run.history.steps, team, internal=goal.internal
+                    batch_size, seed, run.history.steps, processes, internal=goal.internal
                 )
-                step, together = Step(goal, run.optimizer, batches), team.size == 1
+                step, together = Step(goal, run.optimizer, batches), processes.size == 1
                 try:
                     _drive(run, step, steps, deadline, stop, saver, progress)
                     together = True
@@ -242,9 +242,9 @@ def _drive(
 
 def _late(run: Run, now: float, deadline: float) -> bool:
     """Processes have their own clocks, so now and then they go by whichever is latest."""
-    if run.team.size == 1 or deadline == math.inf:
+    if run.processes.size == 1 or deadline == math.inf:
         return now >= deadline
-    return run.history.steps % 8 == 0 and any(run.team.gather(now >= deadline))
+    return run.history.steps % 8 == 0 and any(run.processes.gather(now >= deadline))
 
 
 def _report(history: History) -> None:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
 
-from probgen.algorithms.team import Team
+from probgen.algorithms.distributed import ProcessGroup
 
 WARMUP_STEPS = 32
 AVERAGE_EVERY = 4
@@ -33,8 +33,8 @@ def default_rate(parameters: Sequence[nn.Parameter]) -> float:
 class Optimizer:
     """While `attached`, the parameters are views of `weights`."""
 
-    def __init__(self, parameters: Sequence[nn.Parameter], team: Team) -> None:
-        self.parameters, self.team = parameters, team
+    def __init__(self, parameters: Sequence[nn.Parameter], processes: ProcessGroup) -> None:
+        self.parameters, self.processes = parameters, processes
         self.weights = torch.cat([p.detach().reshape(-1) for p in parameters])
         self.average = self.weights.clone()
         self.mean, self.square = torch.zeros_like(self.weights), torch.zeros_like(self.weights)
@@ -75,9 +75,9 @@ class Optimizer:
 
     def prepare(self, rows: int, rate: float) -> None:
         """Average what the processes have received, and set the coming update's numbers."""
-        if self.team.size > 1:
+        if self.processes.size > 1:
             self.message[-1].fill_(1)
-            self.team.add(self.message.mul_(rows))
+            self.processes.all_reduce(self.message.mul_(rows))
             self.message.div_(self.message[-1].clone())
         self.updates += 1
         settings = rate * min(1, self.updates / WARMUP_STEPS), max(0.05, 1 / self.updates)

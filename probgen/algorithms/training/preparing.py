@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from probgen.algorithms.distributed import ProcessGroup
 from probgen.algorithms.gaps.filling import MixtureImputer
-from probgen.algorithms.tabular import start
-from probgen.algorithms.team import Team
+from probgen.algorithms.tabular import setup
 from probgen.algorithms.training.checkpoint import model_digest
 from probgen.algorithms.training.denoising import StepObjective
-from probgen.algorithms.training.holdout import MOST_HELD_OUT
+from probgen.algorithms.training.holdout import MAX_HELD_OUT
 from probgen.algorithms.training.objectives import (
     Objective,
     PyroObjective,
@@ -25,7 +25,7 @@ from probgen.algorithms.training.sources import (
 )
 from probgen.chains.chain import Chain
 from probgen.chains.diffusion import DiffusionChain
-from probgen.checks import whole
+from probgen.checks import check_int
 from probgen.maths.gaussian import LinearGaussian
 from probgen.space.arrays import as_tensor, column_names
 
@@ -37,7 +37,7 @@ def choose_batch_size(model: Chain, data: Any, given: int | None, processes: int
             raise ValueError("A DataLoader has its own batch size. Leave batch_size= out.")
         given = data.batch_size and data.batch_size * processes
     if given is not None:
-        return whole("batch_size", given, processes)
+        return check_int("batch_size", given, processes)
     if len(model.shape) == 3:
         return 64 * processes
     # A diffusion's gradient, from one step per row, is far noisier than a VAE's.
@@ -80,7 +80,7 @@ def fill_gaps(train: Source, held: Source, *, quickly: bool = False) -> None:
     """
     holed = [s for s in dict.fromkeys([train, held]) if isinstance(s, ArraySource) and s.gaps]
     if holed and not train.chain.takes_regions:
-        imputer = MixtureImputer(train.chain, *train.sample(start.MOST_ROWS), single=quickly)
+        imputer = MixtureImputer(train.chain, *train.sample(setup.MAX_ROWS), single=quickly)
         for source in holed:
             source.fill(imputer)
 
@@ -89,11 +89,11 @@ def set_up(model: Chain, data: Any, context: Any) -> None:
     """Give a model all that `from_data` does: its units, from rows that it need not yet take."""
     source = ArraySource(model, data, context, None, "data", checked=False)
     model.space.learn((x for x, _ in source.once()), source.columns)
-    if start.wants_warps(model):
+    if setup.wants_warps(model):
         train, held = source.split(None)
         fill_gaps(train, held or train, quickly=model.fits_by_em)
-        rows = train.sample(start.MOST_ROWS)[0]
-        start.shape_units(model, rows, held.gather()[0] if held else rows.x[:0])
+        rows = train.sample(setup.MAX_ROWS)[0]
+        setup.shape_units(model, rows, held.gather()[0] if held else rows.x[:0])
     model.contexts.learn((c for _, c in source.once()), source.context_columns)
 
 
@@ -124,32 +124,32 @@ def learn_from_data(
         The rows' Gaussian, if the model's weights can hold one.
     """
     unset = set_units(model, source)
-    if start.wants_warps(model):
-        rows, context = train.sample(start.MOST_ROWS)
+    if setup.wants_warps(model):
+        rows, context = train.sample(setup.MAX_ROWS)
         if unset or designed:
-            start.shape_units(model, rows, held_out)
-        roomy = start.suits_mixture(model.space, model.contexts)
-        if model.tabular and roomy and len(rows.x) >= start.LEAST_ROWS:
-            start.fit_base(model, rows, context, of_boxes=False, deadline=deadline)
-    if start.wants_gaussian(model) and (most := start.gaussian_rows(model, train.rows, train.gaps)):
-        return start.fit_gaussian(model, *train.sample(most))
+            setup.shape_units(model, rows, held_out)
+        roomy = setup.suits_mixture(model.space, model.contexts)
+        if model.tabular and roomy and len(rows.x) >= setup.MIN_ROWS:
+            setup.fit_base(model, rows, context, of_boxes=False, deadline=deadline)
+    if setup.wants_gaussian(model) and (most := setup.gaussian_rows(model, train.rows, train.gaps)):
+        return setup.fit_gaussian(model, *train.sample(most))
     return None
 
 
-def agree(team: Team, model: Chain, held_out: Rows) -> Rows:
+def agree(processes: ProcessGroup, model: Chain, held_out: Rows) -> Rows:
     """Give every process the leader's weights and units, and return its rows to validate on."""
-    if team.size == 1:
+    if processes.size == 1:
         return held_out
-    if len(set(team.gather(model_digest(model)))) > 1:
+    if len(set(processes.gather(model_digest(model)))) > 1:
         raise ValueError(
             "The processes have different models. Build each from the same options and the whole "
             "data, which fit shards. To train them separately, pass distributed=False."
         )
     model.load_state_dict(
-        team.by_leader(lambda: {k: v.cpu() for k, v in model.state_dict().items()})
+        processes.on_rank_zero(lambda: {k: v.cpu() for k, v in model.state_dict().items()})
     )
     x, context = held_out
-    return team.by_leader(lambda: (x.cpu(), None if context is None else context.cpu()))
+    return processes.on_rank_zero(lambda: (x.cpu(), None if context is None else context.cpu()))
 
 
 def choose_objective(model: Chain, name: str, samples: int, loss: Any, bfloat16: bool) -> Objective:
@@ -176,6 +176,4 @@ def loss_offsets(goal: Objective, train: Source, held_out: Rows) -> tuple[float,
     if not goal.internal:  # Pyro's loss is in the data's units already.
         return 0.0, offset(held_out[0])
     varies = len(space.units.knots) or space.codes or train.gaps
-    return offset(train.gather(MOST_HELD_OUT)[0] if varies else held_out[0][:1]), offset(
-        held_out[0]
-    )
+    return offset(train.gather(MAX_HELD_OUT)[0] if varies else held_out[0][:1]), offset(held_out[0])

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from probgen.algorithms.chunks import take
-from probgen.algorithms.tabular import start
-from probgen.algorithms.team import Team
+from probgen.algorithms.distributed import ProcessGroup
+from probgen.algorithms.tabular import setup
 from probgen.algorithms.training.history import PLATEAUS, SLOWDOWN, History, plateaus
 from probgen.algorithms.training.objectives import Objective
 from probgen.algorithms.training.optimizer import Optimizer
@@ -22,7 +22,7 @@ from probgen.maths.region import Region
 from probgen.seeding import seeded
 
 # This many bad steps in a row are no accident.
-MOST_SKIPPED = 50
+MAX_SKIPPED = 50
 # Losses are fetched from the device once in this many steps.
 TALLY_EVERY = 16
 # Among many checks on few rows, an overfitted one wins by luck. So training e times as long has to
@@ -49,13 +49,13 @@ class Run:
         rows: tuple[float, float],
         rate: float,
         seed: int,
-        team: Team,
+        processes: ProcessGroup,
     ) -> None:
         """`rows` counts those that are trained on, and those that are held out."""
         self.chain, self.objective = objective.chain, objective
         self.batch_size, self.rate, self.seed = batch_size, rate, seed
-        self.optimizer = Optimizer(objective.parameters, team)
-        self.team, self.pending = team, list[Tensor]()
+        self.optimizer = Optimizer(objective.parameters, processes)
+        self.processes, self.pending = processes, list[Tensor]()
         self.history, self.offsets = History(), offsets
         self.best: dict[str, Tensor] = {}
         self.recent = [0.0, 0]
@@ -63,14 +63,14 @@ class Run:
         # They take turns, since neighbours get neighbouring steps of a diffusion.
         x, context = held_out
         self.checked = len(x) * math.ceil(16 * batch_size / len(x))
-        own = torch.arange(self.checked, device=x.device)[team.share(self.checked)] % len(x)
+        own = torch.arange(self.checked, device=x.device)[processes.share(self.checked)] % len(x)
         self.held_out = x[own], take(context, own)
         # A check costs about a third of a step per batch of rows, so this keeps checks to 2 to 4%.
         self.interval = max(128, 16 * len(held_out[0]) // batch_size)
         self.epoch = rows[0] / batch_size
         nats = objective.in_nats * math.sqrt(self.chain.space.units.dim)
         self.penalty = nats / rows[1] / (1 + rows[1] / FEW_ROWS)
-        objective.adapt(batch_size // team.size)
+        objective.adapt(batch_size // processes.size)
         self.plan()
 
     def plan(self) -> None:
@@ -88,7 +88,11 @@ class Run:
     def take(self, step: Step) -> None:
         """Train on the next batch."""
         # Seeding each step gives every process its own noise, with no state for a checkpoint.
-        seed = None if self.team.size == 1 else self.team.seed(self.seed, self.history.steps + 1)
+        seed = (
+            None
+            if self.processes.size == 1
+            else self.processes.seed(self.seed, self.history.steps + 1)
+        )
         with seeded(seed, self.chain.like.device, exact=False):
             self.pending.append(step(self.rate * SLOWDOWN ** min(self.plateaus, PLATEAUS - 1)))
         self.history.steps += 1
@@ -108,10 +112,10 @@ class Run:
     def _skip(self, step: int) -> None:
         history = self.history
         history.skipped.append(step)
-        latest = range(step - MOST_SKIPPED + 1, step + 1)
-        if history.skipped[-MOST_SKIPPED:] == list(latest):
+        latest = range(step - MAX_SKIPPED + 1, step + 1)
+        if history.skipped[-MAX_SKIPPED:] == list(latest):
             raise FloatingPointError(
-                f"The loss or its gradient was NaN or infinite for {MOST_SKIPPED} steps in a row, "
+                f"The loss or its gradient was NaN or infinite for {MAX_SKIPPED} steps in a row, "
                 f"up to step {step}. The model keeps its best weights so far. Try a "
                 "smaller lr=, and check your networks for overflow and the data's units."
             )
@@ -119,15 +123,15 @@ class Run:
     def check(self) -> None:
         """Score the averaged weights on the held-out rows, and keep them if they are the best."""
         self.tally()
-        chain, team, (total, count) = self.chain, self.team, self.recent
+        chain, processes, (total, count) = self.chain, self.processes, self.recent
         # Batch statistics, and whatever else each process has learned from its own rows.
-        team.follow([*chain.buffers(), *self.objective.tensors().values()])
+        processes.broadcast([*chain.buffers(), *self.objective.tensors().values()])
         with self.optimizer.averaged():
             train_loss = total / count if count else math.nan
             if self.history.record(train_loss, self._validate(), self.penalty):
                 self.best = self._state()
         self.recent = [0.0, 0]
-        self.objective.adapt(self.batch_size // team.size)
+        self.objective.adapt(self.batch_size // processes.size)
         self.plan()
 
     def offer(self, gaussian: LinearGaussian) -> None:
@@ -136,8 +140,8 @@ class Run:
         law = chain.become_gaussian(gaussian)
         if isinstance(x, Region):  # A linear encoder cannot see gaps, so its bound would be loose.
             with seeded(self.seed):
-                total = start.score_gaussian(chain, law, x, context).sum().to(x.device)
-            loss = self.offsets[1] - self.team.add(total).item() / self.checked
+                total = setup.score_gaussian(chain, law, x, context).sum().to(x.device)
+            loss = self.offsets[1] - self.processes.all_reduce(total).item() / self.checked
         else:
             loss = self._validate()
         if math.isfinite(loss):
@@ -148,10 +152,12 @@ class Run:
         return {name: v.clone() for name, v in self.chain.state_dict().items()}
 
     def _validate(self) -> float:
-        chain, team = self.chain, self.team
+        chain, processes = self.chain, self.processes
         # The same noise at every check, so that differences come from the weights.
-        with chain.mode(training=False), seeded(team.seed(self.seed), chain.like.device):
-            loss = team.add(self.objective.evaluate(self.held_out)).item() / self.checked
+        with chain.mode(training=False), seeded(processes.seed(self.seed), chain.like.device):
+            loss = (
+                processes.all_reduce(self.objective.evaluate(self.held_out)).item() / self.checked
+            )
         return loss + self.offsets[1]
 
     def finish(self, *, together: bool) -> None:

@@ -20,9 +20,9 @@ from torch.utils.data import (
 
 from probgen.algorithms.chunks import take
 from probgen.algorithms.devices import sent
+from probgen.algorithms.distributed import ProcessGroup
 from probgen.algorithms.gaps.filling import MixtureImputer
 from probgen.algorithms.tabular.sample import Sample
-from probgen.algorithms.team import Team
 from probgen.algorithms.training import holdout
 from probgen.chains.chain import Chain
 from probgen.space.arrays import (
@@ -39,9 +39,9 @@ Transform = Callable[[Tensor], Any]
 
 MIN_RESAMPLED = 2048  # Rows that stand for a weighted or transformed source.
 # Up to this many float32 numbers are mapped once and kept. Larger data are read batch by batch.
-MOST_MAPPED = 1 << 26
+MAX_MAPPED = 1 << 26
 # Rows with gaps are completed several times over, up to about this many in all.
-MOST_COPIES, FILLED_ROWS = 32, 200_000
+MAX_COPIES, FILLED_ROWS = 32, 200_000
 
 
 class Batches(NamedTuple):
@@ -70,7 +70,9 @@ class Source(ABC):
         """Return the rows to train on, and those held out if any can be."""
 
     @abstractmethod
-    def batches(self, size: int, seed: int, start: int, team: Team, *, internal: bool) -> Batches:
+    def batches(
+        self, size: int, seed: int, start: int, processes: ProcessGroup, *, internal: bool
+    ) -> Batches:
         """Return this process's training batches without end, from batch number `start`."""
 
     @property
@@ -169,7 +171,7 @@ class ArraySource(Source):
         own = self._own()
         holed = torch.cat([i[self.x[i].isnan().any(1)] for i in own.split(1 << 16)])
         if len(holed):
-            copies = min(MOST_COPIES, math.ceil(FILLED_ROWS / len(holed)))
+            copies = min(MAX_COPIES, math.ceil(FILLED_ROWS / len(holed)))
             self.slots = torch.full((len(self.x),), -1, device=own.device)
             self.slots[holed] = torch.arange(len(holed), device=own.device)
             self.fills = imputer(self.x[holed], take(self.context, holed), copies)
@@ -194,18 +196,22 @@ class ArraySource(Source):
             return self, None
         return self._subset(self.index[train]), self._subset(self.index[held])
 
-    def batches(self, size: int, seed: int, start: int, team: Team, *, internal: bool) -> Batches:
+    def batches(
+        self, size: int, seed: int, start: int, processes: ProcessGroup, *, internal: bool
+    ) -> Batches:
         chain, cells = self.chain, self.x.numel()
         regions, weights = self.gaps or chain.space.intervals, self._unequal_weights()
         # A diffusion gets new points of its intervals and gaps in every batch.
         fixed = self.transform is None and (chain.takes_regions or not regions)
-        if not (fixed and internal and cells * (6 if regions else 1) <= MOST_MAPPED):
-            indices = shuffled(self._own(), weights, size, seed, start, team)
+        if not (fixed and internal and cells * (6 if regions else 1) <= MAX_MAPPED):
+            indices = shuffled(self._own(), weights, size, seed, start, processes)
             batches = (self._rows(index, at_random=True) for index in indices)
             return self._streamed(batches, internal, None if self.transform else self.gaps)
         # Map and move everything once, so that a batch is a single lookup.
         context = chain.contexts.encode(self.context, chain.like)
-        draws = zip(shuffled(self._own().to(chain.like.device), weights, size, seed, start, team))
+        draws = zip(
+            shuffled(self._own().to(chain.like.device), weights, size, seed, start, processes)
+        )
         if regions:
             boxes = chain.internal(floats(self.x))
             return Batches(draws, lambda index: (boxes[index], take(context, index)))
@@ -276,13 +282,15 @@ class LoaderSource(Source):
         drop_last = loader.drop_last and len(train) >= loader.batch_size
         return self._subset(train, shuffle=True, drop_last=drop_last), self._subset(held)
 
-    def batches(self, size: int, seed: int, start: int, team: Team, *, internal: bool) -> Batches:
-        return self._streamed(self._passes(team), internal, None)
+    def batches(
+        self, size: int, seed: int, start: int, processes: ProcessGroup, *, internal: bool
+    ) -> Batches:
+        return self._streamed(self._passes(processes), internal, None)
 
-    def _passes(self, team: Team) -> Iterator[Rows]:
+    def _passes(self, processes: ProcessGroup) -> Iterator[Rows]:
         source: Source = self
-        if team.size > 1 and self._plain:
-            own = np.arange(len(self.loader.dataset))[team.rank :: team.size]  # type: ignore[arg-type]
+        if processes.size > 1 and self._plain:
+            own = np.arange(len(self.loader.dataset))[processes.rank :: processes.size]  # type: ignore[arg-type]
             source = self._subset(own, shuffle=True)
         for turn in itertools.count():
             if isinstance(self.loader.sampler, DistributedSampler):
@@ -331,7 +339,12 @@ def resampled(weights: np.ndarray, n: int, offset: float | np.ndarray) -> np.nda
 
 
 def shuffled(
-    index: Tensor, weights: np.ndarray | None, size: int, seed: int, start: int, team: Team
+    index: Tensor,
+    weights: np.ndarray | None,
+    size: int,
+    seed: int,
+    start: int,
+    processes: ProcessGroup,
 ) -> Iterator[Tensor]:
     """Yield full batches from one shuffled pass after another, as a function of seed and step."""
     n = len(index)
@@ -346,5 +359,5 @@ def shuffled(
             rows = resampled(weights, n, rng.random((passes, 1)))
         order = rng.permuted(rows, axis=1).ravel()[: per_block * size]
         batches = index[sent(torch.from_numpy(order), index.device)].view(-1, size)
-        yield from batches[skip:, team.share(size)]
+        yield from batches[skip:, processes.share(size)]
         skip = 0

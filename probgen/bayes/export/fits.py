@@ -19,7 +19,7 @@ from probgen.bayes.export.simulation import batcher_of, simulate
 from probgen.bayes.model.program import Program, seeded_program
 from probgen.bayes.model.sites import Site
 from probgen.bayes.model.tape import Values
-from probgen.checks import whole
+from probgen.checks import check_int
 
 
 def to_arviz(
@@ -131,7 +131,7 @@ def _of_guide(program: Program, guide: Callable[[], Any], draws: int) -> tuple[V
     others = {site.name for site in program.of("observed", "factor", "deterministic")}
     found, log_q = [], []
     with torch.no_grad(), poutine.block():
-        for _ in range(whole("draws", draws, 25)):
+        for _ in range(check_int("draws", draws, 25)):
             trace = poutine.util.prune_subsample_sites(poutine.trace(guide).get_trace())
             found.append({name: site["value"] for name, site in trace.iter_stochastic_nodes()})
             log_q.append(float(trace.log_prob_sum(lambda name, _: name not in others)))

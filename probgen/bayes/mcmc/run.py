@@ -42,7 +42,9 @@ def run(target: Target, chains: int, draws: int, budget: Budget, *, may_give_up:
     if window is None:
         return assess(target, sampler.state, chains, {})._replace(finished=False)
     planning.verify(target, window.u[-8:].flatten(0, 1), window.codes[-8:].flatten(0, 1))
-    work = warmup.settle(sampler, window, budget) * chains * draws / len(sampler.state.u)
+    work = (
+        warmup.run_until_converged(sampler, window, budget) * chains * draws / len(sampler.state.u)
+    )
     if may_give_up and sampler.joint.needed > 2 * MAX_LEAPFROGS:
         raise Unsuited("HMC needed tiny steps, as it does where a density has jumps")
     thinning = _thinning(window, FORGOTTEN if work < POLISH_WORK else PASSABLE)

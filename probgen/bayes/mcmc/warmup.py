@@ -68,7 +68,7 @@ def tune(sampler: Sampler, budget: Budget, *, may_give_up: bool) -> Window | Non
     return window
 
 
-def settle(sampler: Sampler, window: Window, budget: Budget) -> float:
+def run_until_converged(sampler: Sampler, window: Window, budget: Budget) -> float:
     """Add jumps of the whole point if they pay, and tune the step sizes to the final metric.
 
     Returns:

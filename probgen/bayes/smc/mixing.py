@@ -64,7 +64,7 @@ class Mixer:
                 break
         return particles
 
-    def settle(
+    def run_until_converged(
         self, density: Tempered, particles: State, work: float, budget: Budget
     ) -> tuple[State, bool]:
         """Move the final population until it has forgotten the tempering, and no longer drifts.

@@ -60,7 +60,9 @@ def temper(
 
     drifting = False
     if finished:
-        particles, drifting = mixer.settle(density, particles, target.work - begun, budget)
+        particles, drifting = mixer.run_until_converged(
+            density, particles, target.work - begun, budget
+        )
     states, sweeps = list[State](), math.ceil(draws * chains / len(particles.u))
     budget.begin("sampling", sweeps)
     while len(states) < sweeps and not (states and budget.expired):

@@ -1,4 +1,4 @@
-"""A table's head start: warped and whitened units, a mixture to correct, a Gaussian to beat."""
+"""Setting up a table's model: warps and whitening, a base mixture, and a baseline Gaussian."""
 
 import torch
 from torch import Tensor
@@ -14,21 +14,21 @@ from probgen.space.codes import LABEL_SHARE
 from probgen.space.context import ContextSpace
 from probgen.space.rows import RowSpace
 
-MOST_COLUMNS = 256
-LEAST_ROWS = 5
-MOST_ROWS = 100_000
-MOST_REGRESSED, MOST_WITH_GAPS = 5000, 10_000_000  # Rows, and rows times columns squared.
-MOST_SCREENED = 1 << 22  # Cells, for wild ones.
+MAX_COLUMNS = 256
+MIN_ROWS = 5
+MAX_ROWS = 100_000
+MAX_REGRESSED, MAX_WITH_GAPS = 5000, 10_000_000  # Rows, and rows times columns squared.
+MAX_SCREENED = 1 << 22  # Cells, for wild ones.
 WILD = 1000
 
 
 def is_table(space: RowSpace) -> bool:
-    """Whether rows are few enough real columns for a mixture to stand in for them."""
-    return len(space.shape) == 1 and not space.likelihood.levels and space.shape[0] <= MOST_COLUMNS
+    """Whether rows are few enough real columns for a mixture."""
+    return len(space.shape) == 1 and not space.likelihood.levels and space.shape[0] <= MAX_COLUMNS
 
 
 def suits_mixture(space: RowSpace, contexts: ContextSpace) -> bool:
-    return is_table(space) and contexts.width <= MOST_COLUMNS
+    return is_table(space) and contexts.width <= MAX_COLUMNS
 
 
 def wants_warps(chain: Chain) -> bool:
@@ -44,17 +44,17 @@ def shape_units(chain: Chain, sample: Sample, held_out: Tensor) -> None:
     """
     units, free = chain.space.units, _free(chain)
     units.reshape(None)
-    stride = 1 + sample.x.numel() // MOST_SCREENED
-    every = torch.cat([sample.x[::stride], held_out[:MOST_ROWS:stride].to(sample.x)])
+    stride = 1 + sample.x.numel() // MAX_SCREENED
+    every = torch.cat([sample.x[::stride], held_out[:MAX_ROWS:stride].to(sample.x)])
     tame = warps.taming(_prepared(chain, every).masked_fill(every.isnan().cpu(), torch.nan))
     units.reshape(tame)
     if not (chain.tabular or chain.space.codes):  # That is all for a VAE of plain numbers.
         return
     sample = sample.take(~sample.x.isnan().any(1).cpu())
     sample = sample.take(shuffle(len(sample.x)))
-    if len(x := sample.x) < LEAST_ROWS:
+    if len(x := sample.x) < MIN_ROWS:
         return
-    standard, held = _prepared(chain, x), _prepared(chain, held_out[:MOST_ROWS])
+    standard, held = _prepared(chain, x), _prepared(chain, held_out[:MAX_ROWS])
     # A warp would close up the margins of labels, so it is shown their whole intervals.
     whole = sample.having(_prepared(chain, x, label_share=1)[:, free])
     knots = warps.choose(whole.thinned().x)
@@ -113,8 +113,8 @@ def fit_gaussian(chain: Chain, sample: Sample, context: Tensor | None) -> Linear
 def gaussian_rows(chain: Chain, rows: float, gaps: bool) -> int:
     """Return how many rows to fit a Gaussian to in a moment, or 0 if those would be too few."""
     dim = chain.shape[0]
-    most = min(MOST_REGRESSED, MOST_WITH_GAPS // dim**2) if gaps else MOST_REGRESSED
-    return most if rows >= LEAST_ROWS and most >= min(rows, 10 * dim) else 0
+    most = min(MAX_REGRESSED, MAX_WITH_GAPS // dim**2) if gaps else MAX_REGRESSED
+    return most if rows >= MIN_ROWS and most >= min(rows, 10 * dim) else 0
 
 
 def score_gaussian(chain: Chain, law: LinearGaussian, x: Region, context: Tensor | None) -> Tensor:

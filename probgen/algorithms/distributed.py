@@ -12,7 +12,7 @@ from torch import Tensor, distributed
 T = TypeVar("T")
 
 
-class Team(NamedTuple):
+class ProcessGroup(NamedTuple):
     """Every member must make the same calls, in the same order."""
 
     rank: int = 0
@@ -20,11 +20,11 @@ class Team(NamedTuple):
     group: Any = None  # The process group for tensors, if it is not the default one.
 
     @property
-    def leads(self) -> bool:
+    def is_rank_zero(self) -> bool:
         return self.rank == 0
 
-    def on(self, device: torch.device) -> Team:
-        """Return the team for tensors on a device: by NCCL, if each member has a GPU of its own."""
+    def on(self, device: torch.device) -> ProcessGroup:
+        """Return the group for tensors on a device: by NCCL, if each member has its own GPU."""
         if self.size == 1 or distributed.get_backend() != "gloo":
             return self
         able = device.type == "cuda" and distributed.is_nccl_available()
@@ -44,13 +44,13 @@ class Team(NamedTuple):
             return seed
         return int(np.random.SeedSequence([seed, self.rank, *more]).generate_state(1)[0])
 
-    def add(self, values: Tensor) -> Tensor:
+    def all_reduce(self, values: Tensor) -> Tensor:
         """Sum a tensor over the members, in place."""
         if self.size > 1:
             distributed.all_reduce(values, group=self.group)
         return values
 
-    def follow(self, tensors: Iterable[Tensor]) -> None:
+    def broadcast(self, tensors: Iterable[Tensor]) -> None:
         """Overwrite tensors with the leader's."""
         for tensor in tensors if self.size > 1 else ():
             if tensor.numel():
@@ -78,21 +78,21 @@ class Team(NamedTuple):
                 raise one
         return found
 
-    def by_leader(self, work: Callable[[], T]) -> T:
+    def on_rank_zero(self, work: Callable[[], T]) -> T:
         """Have the leader do the work, and return its result in all."""
-        return self.each(lambda: work() if self.leads else None)[0]  # type: ignore[return-value]
+        return self.each(lambda: work() if self.is_rank_zero else None)[0]  # type: ignore[return-value]
 
 
-def join() -> Team:
+def join() -> ProcessGroup:
     """Return the caller's process group, or join the one that `torchrun` describes, if any."""
     if not distributed.is_available():
-        return Team()
+        return ProcessGroup()
     if not distributed.is_initialized():
         if int(os.environ.get("WORLD_SIZE", 1)) < 2 or "MASTER_ADDR" not in os.environ:
-            return Team()
+            return ProcessGroup()
         distributed.init_process_group("gloo")
         atexit.register(_leave)
-    return Team(distributed.get_rank(), distributed.get_world_size())
+    return ProcessGroup(distributed.get_rank(), distributed.get_world_size())
 
 
 def _leave() -> None:
