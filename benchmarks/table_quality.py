@@ -1,4 +1,4 @@
-"""Held-out log-likelihood on tables: the default DDPM against a Gaussian mixture and a flow."""
+"""Held-out log-likelihood on tables: the default Mixture and DDPM against two peers."""
 
 import argparse
 import copy
@@ -45,6 +45,12 @@ def spline_flow(train, test, seconds):
         return best[1]().log_prob(torch.tensor(test).float()).numpy()
 
 
+def our_mixture(train, test, seconds):
+    model = probgen.Mixture(train.shape[1:])
+    probgen.fit(model, train, max_seconds=seconds, progress=False)
+    return model.log_likelihood(test).value.numpy()
+
+
 def ddpm(train, test, seconds):
     start = time.monotonic()
     model = probgen.DDPM.from_data(train, seed=0)
@@ -61,15 +67,22 @@ def main():
     parser.add_argument("--step", choices=tables.STEPS, default="finest", help="the noise's width")
     parser.add_argument("--seed", type=int, default=0, help="picks the split")
     args = parser.parse_args()
-    print(f"{'table':12}{'rows x columns':>15}{'mixture':>10}{'flow':>10}{'probgen':>10}   lead")
+    print("| Table | Training rows x columns | scikit-learn | Spline flow | `Mixture` | `DDPM` |")
     for name in args.names:
         train, test = tables.prepare(name, args.folder, args.step, args.seed)
-        scores = [f(train, test[:MAX_SCORED], args.seconds) for f in (mixture, spline_flow, ddpm)]
-        lead = scores[-1] - max(scores[:-1], key=np.mean)
-        means = "".join(f"{score.mean():10.2f}" for score in scores)
-        error = lead.std(ddof=1) / len(lead) ** 0.5
-        size = " x ".join(map(str, train.shape))
-        print(f"{name:12}{size:>15}{means}{lead.mean():+8.2f} ± {error:.2f}", flush=True)
+        scores, seconds = [], []
+        for method in (mixture, spline_flow, our_mixture, ddpm):
+            start = time.monotonic()
+            scores.append(method(train, test[:MAX_SCORED], args.seconds))
+            seconds.append(time.monotonic() - start)
+        cells = [name, " x ".join(map(str, train.shape)), *(f"{v.mean():.2f}" for v in scores)]
+        for i in (2, 3):
+            lead = scores[i] - max(scores[:2], key=np.mean)
+            cells[2 + i] += f" ({lead.mean():+.2f} ± {lead.std(ddof=1) / len(lead) ** 0.5:.2f})"
+        print(
+            f"| {' | '.join(cells)} | speed-up of the mixture {seconds[0] / seconds[2]:.1f}",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

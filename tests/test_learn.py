@@ -120,4 +120,4 @@ def test_ctrl_c_keeps_the_best_so_far_beside_an_earlier_model(tmp_path, monkeypa
     assert probgen.load("model").family == "VAE"
     notes = probgen.load("model.interrupted").selection.note
     assert "interrupted at step 10" in notes["DDPM"]
-    assert "VAE" not in notes
+    assert notes["VAE"].startswith("not tried")

@@ -189,3 +189,57 @@ def test_when_time_is_up_it_tries_nothing_more(monkeypatch):
 def test_misuse_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call(torch.randn(30, 2))
+
+
+@pytest.mark.parametrize("family", ["Mixture", "VAE", "DDPM"])
+def test_a_column_may_be_the_sum_of_two_others(family):
+    a, b = np.random.default_rng(0).normal(size=(2, 300))
+    frame = pd.DataFrame({"a": a, "b": b, "sum": a + b, "sign": np.where(a > 0, "+", "-")})
+    model = getattr(probgen, family).from_data(frame)
+    fit(model, frame, **{} if family == "Mixture" else {"steps": 2})
+    holed = frame[:4].assign(b=np.nan)
+    assert model.log_likelihood(holed).value.isfinite().all()
+    drawn = model.sample(500)
+    assert (drawn.a + drawn.b - drawn["sum"]).abs().median() < 0.05
+
+
+@pytest.mark.parametrize(("n", "events"), [(100, 2), (400, 2), (400, 4), (400, 12)])
+def test_a_rare_label_keeps_its_rate(n, events):
+    frame = pd.DataFrame(torch.randn(n, 2).numpy()).assign(event=np.arange(n) < events)
+    assert fitted(frame).sample(100_000).event.mean() == pytest.approx(events / n, rel=0.3)
+
+
+def ages(n=300):
+    rng = np.random.default_rng(0)
+    age = rng.integers(18, 86, n)
+    return pd.DataFrame({"age": np.r_[99_999, age[1:]], "y": age / 10 + 0.5 * rng.normal(size=n)})
+
+
+@pytest.mark.parametrize("family", ["Mixture", "VAE", "DDPM"])
+def test_a_wild_covariate_does_not_flatten_the_regression(family):
+    y, given = ages()[["y"]], ages()[["age"]]
+    model = getattr(probgen, family).from_data(y, given)
+    fit(model, y, given, **{} if family == "Mixture" else {"steps": 100})
+    means = [model.sample(2000, {"age": age}).y.mean() for age in (25, 45, 65)]
+    assert means == pytest.approx([2.5, 4.5, 6.5], abs=0.25)
+
+
+def test_a_wild_cell_neither_loosens_a_relation_nor_breeds_wilder_draws():
+    frame = ages()
+    drawn = probgen.learn(frame, progress=False).sample(20_000)
+    assert stats.spearmanr(drawn).statistic > stats.spearmanr(frame).statistic - 0.04
+    assert (drawn.age > 150).mean() < 0.012
+    assert drawn.age.max() < 500_000
+
+
+@pytest.mark.parametrize("way", ["fit", "learn"])
+def test_rows_of_no_weight_leave_no_trace_in_the_draws(way):
+    x, weights = (
+        torch.randn(800, 2) + 1000 * (torch.arange(800) >= 400)[:, None],
+        [1] * 400 + [0] * 400,
+    )
+    learned = way == "learn"
+    model = (
+        probgen.learn(x, weights=weights, progress=False) if learned else fitted(x, weights=weights)
+    )
+    assert model.sample(20_000).std(0).tolist() == pytest.approx([1, 1], abs=0.15)

@@ -265,8 +265,11 @@ def test_scales_codes_and_doses_are_drawn_only_as_values_that_occur(family, tmp_
         assert all(set(rows[name]) <= set(frame[name]) for name in frame)
     assert model.sample(2).dtypes.equals(frame.dtypes)
     new = frame[:3].assign(dose=[10, 23, 60], strength=0.1)
-    with pytest.warns(UserWarning, match="holds 23 in column 'dose', which is ordinal"):
-        assert model.elbo(new).value.isinf().tolist() == [False, True, True]
+    usual = model.elbo(new.assign(dose=np.nan)).value
+    with pytest.warns(UserWarning, match="has 23 in the column 'dose', which is ordinal"):
+        found = model.elbo(new).value
+    assert found.isfinite().all()
+    assert (found < usual - 10)[1:].all()
 
 
 def test_an_ordinal_columns_masses_are_the_chances_of_its_samples():
@@ -313,7 +316,7 @@ def test_a_very_wide_table_with_labels_gets_only_a_bound():
 
 
 def test_what_the_model_cannot_draw_is_named():
-    model = small("VAE", FRAME)
+    model = small("VAE", FRAME, types={"colour": "categorical", "visits": "count"})
     with pytest.raises(ValueError, match="'colour' holds 'mauve'"):
         model.elbo(FRAME.assign(colour="mauve"))
     with pytest.raises(ValueError, match=r"lacks the columns \['grade'\]"):

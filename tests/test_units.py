@@ -63,7 +63,7 @@ def test_a_constant_column_adds_nothing_to_the_density(elbo):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_row_that_breaks_a_constant_is_impossible(family):
     frame = pd.DataFrame({"a": np.arange(20.0), "year": 2007.1})
-    model = small(family, frame)
+    model = small(family, frame, types={"year": "real"})
     assert model.elbo(frame.astype(np.float32)).value.isfinite().all()
     frame.loc[3, "year"] = 2008
     with pytest.warns(UserWarning, match="row 3: column 'year' was constant"):

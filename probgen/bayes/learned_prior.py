@@ -50,7 +50,8 @@ def draw(
     standard = Normal(zero[..., None], 1).expand((*zero.shape, sampler.size)).to_event(1)
     site, marks = f"{name}.noise", {"noise_of": name}
     if sampler.latent is not None:
-        given = chain.contexts.encode(detach_provenance(context), chain.like)
+        with chain.query():
+            given = chain.contexts.encode(detach_provenance(context), chain.like)
         standard, site, marks = sampler.latent(given, dtype), f"{name}.latent", {"latent_of": name}
     guard = _RowGuard(name, chain.space.units.scale)
     with guard:

@@ -260,7 +260,11 @@ class Chain(nn.Module, ABC):
     @contextmanager
     def query(self) -> Iterator[None]:
         """Ask the networks without changing them or dropping units. Gradients still flow."""
-        convolves_or_warps = len(self.shape) == 3 or len(self.space.units.knots) > 0
+        convolves_or_warps = len(self.shape) == 3 or any(
+            len(units.knots)
+            for units in (self.space.units, self.contexts.units)
+            if units is not None
+        )
         with (
             self.mode(training=False, gradients=torch.is_grad_enabled()),
             mappable(convolves_or_warps),

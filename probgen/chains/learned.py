@@ -24,6 +24,8 @@ from probgen.networks.mlp import MLPDecoder, MLPGaussian, zeroed
 from probgen.space.context import ContextSpace
 from probgen.space.rows import RowSpace
 
+MIN_NOISE = 1e-5  # The least variance of a factor model's cell that float32 networks resolve.
+
 Moments = tuple[Tensor, ...]  # A mean and a log-variance.
 
 
@@ -186,6 +188,7 @@ class LearnedChain(Chain):
         size, free = self.latent_dims[0], self.space.units.scale.cpu() > 0
         cells = torch.eye(len(free), device="cpu").double()[free]
         loadings, noise = law.factors(size)
+        noise = noise.clamp(min=MIN_NOISE)
         decoder.become_linear(torch.cat([loadings, law.slopes]) @ cells, law.intercept @ cells)
         self.log_scale.copy_(noise.log() / 2 @ cells)
 

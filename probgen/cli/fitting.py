@@ -109,7 +109,9 @@ def fit(
     if join().is_rank_zero:
         model.save(out)
         steps = f" for {model.history.steps} steps" if model.history and model.history.steps else ""
-        click.echo(f"Trained a {model.family}{steps}, and wrote {out}.")
+        click.echo(
+            f"Trained a {'Gaussian' if model.single else model.family}{steps}, and wrote {out}."
+        )
 
 
 @click.command()

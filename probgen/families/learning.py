@@ -5,6 +5,7 @@ import sys
 import time
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
@@ -14,7 +15,7 @@ from probgen.algorithms.chunks import take
 from probgen.algorithms.devices import choose_device
 from probgen.algorithms.tabular import setup
 from probgen.algorithms.tabular.sample import Sample, shuffle
-from probgen.algorithms.training import by_em, preparing
+from probgen.algorithms.training import by_em, holdout, preparing
 from probgen.algorithms.training.history import History
 from probgen.algorithms.training.loop import fit
 from probgen.algorithms.training.sources import ArraySource, Source
@@ -62,8 +63,9 @@ def learn(
     """Fit the families that suit the data, and return the one that does best on held-out rows.
 
     A table gets a `Mixture`, and from 500 rows on a `DDPM` and a `VAE` too. Other data get those
-    two. A network is dropped once it is unlikely to win, and has to win by a standard error. The
-    result's `selection` shows how each did. Ctrl-C while a network trains returns the best so far.
+    two. A network is dropped once it is unlikely to win, and has to win by two standard errors.
+    The result's `selection` shows how each did. Ctrl-C while a network trains returns the best
+    model so far.
 
     Args:
         data, context, types, likelihood, levels: As in `from_data`.
@@ -71,7 +73,8 @@ def learn(
         max_seconds: About how long all the training may take.
     """
     limit = math.inf if max_seconds is None else positive("max_seconds", max_seconds)
-    deadline = time.monotonic() + limit
+    deadline = (started := time.monotonic()) + limit
+    data, context, weights, groups = _weighted_rows(data, context, weights, groups)
     plan = Blueprint.of(data, context, types, {"likelihood": likelihood, "levels": levels})
     if progress and plan.table is not None:
         tqdm.write(str(plan.table), sys.stderr)
@@ -80,10 +83,14 @@ def learn(
         if contest.tabular:
             contest.enter_mixture("Mixture", time.monotonic() + limit / 3)
             contest.enter_mixture("Gaussian", math.inf, single=True)
+        # Before its first step, a network takes about as long as the mixture did.
+        needed = 1.5 * (time.monotonic() - started) if contest.tabular else 0
         for turn, family in enumerate(networks := contest.networks()):
             seconds = TRAINING_SHARE * (deadline - time.monotonic()) / (len(networks) - turn)
-            if (seconds > 0 or not contest.candidates) and not contest.interrupted:
+            if (seconds > needed or not contest.candidates) and not contest.interrupted:
                 contest.enter_network(family, max(seconds, 1e-3), device, progress)
+            else:
+                contest.skipped.append(family.family)
         name = contest.winner()
         model = contest.candidates[name].model
         if model.fits_by_em and time.monotonic() < deadline and not contest.interrupted:
@@ -100,7 +107,7 @@ class _Contest:
     def __init__(self, plan: Blueprint, data: Any, context: Any, design: dict[str, Any]) -> None:
         self.plan, self.data, self.context, self.design = plan, data, context, design
         self.candidates: dict[str, Candidate] = {}
-        self.interrupted = False
+        self.interrupted, self.skipped = False, list[str]()
         reader = plan.build(VAE, width=1)
         self.tabular = reader.space.units.learned and setup.suits_mixture(
             reader.space, reader.contexts
@@ -125,8 +132,9 @@ class _Contest:
 
     def enter_mixture(self, name: str, deadline: float, **options: Any) -> None:
         model = self.plan.build(Mixture, **options)
-        preparing.set_units(model, source := self._open(model))
-        model.history = by_em.fit(model, source.split(self.share)[0], deadline, designed=True)
+        model.history = by_em.fit(
+            model, self._open(model), deadline, designed=False, share=self.share
+        )
         self.candidates[name] = Candidate(model, self._score(model, MIXTURE_SCORED))
 
     def refit(self, model: Family, deadline: float) -> None:
@@ -181,13 +189,13 @@ class _Contest:
         self.candidates[model.family] = Candidate(model, scores, dropped, note)
 
     def winner(self) -> str:
-        """Candidates come simplest first, and a later one has to win by its standard error."""
+        """Candidates come simplest first, and a later one has to win by two standard errors."""
         best, *others = (name for name, entry in self.candidates.items() if not entry.dropped)
         for name in others:
             scores = [self.candidates[key].scores for key in (name, best)]
             n = min(map(len, scores))
             gain, error = _estimate(self.held, scores[0][:n] - scores[1][:n])
-            if gain > error and len(self.held.groups[:n].unique()) >= MIN_JUDGED:
+            if gain > 2 * error and len(self.held.groups[:n].unique()) >= MIN_JUDGED:
                 best = name
         return best
 
@@ -207,8 +215,11 @@ class _Contest:
                 row += [mean + gain, math.hypot(error, spread)]
             rows[name] = [*row, "; ".join(filter(None, ["chosen" * (name == winner), note]))]
         columns = ["log_likelihood", "stderr", "over_gaussian", "over_gaussian_stderr", "note"]
-        table = DataFrame.from_dict(rows, "index", columns=columns)
-        return table.loc[sorted(rows, key=lambda name: (name != winner, -rows[name][0]))]
+        if max(row[0] for row in rows.values()) > rows[winner][0]:
+            rows[winner][-1] += "; no other is clearly better"
+        order = sorted(rows, key=lambda name: (name != winner, -rows[name][0])) + self.skipped
+        rows |= {name: [*[math.nan] * 4, "not tried, for lack of time"] for name in self.skipped}
+        return DataFrame([rows[name] for name in order], order, columns)
 
     def _open(self, model: Family) -> Source:
         return ArraySource(model, self.data, self.context, None, "data", **self.design)
@@ -221,6 +232,19 @@ class _Contest:
         first = next(iter(self.candidates.values())).scores
         gain = _estimate(self.held, candidate.scores - first[: len(candidate.scores)])[0]
         return -math.inf if candidate.dropped else _estimate(self.held, first)[0] + gain
+
+
+def _weighted_rows(data: Any, context: Any, weights: Any, groups: Any) -> tuple[Any, ...]:
+    """Drop the rows of no weight, before they have any say in the columns' types."""
+    if weights is None or (kept := holdout.read_weights(weights, data, len(data)) > 0).all():
+        return data, context, weights, groups
+
+    def rows(values: Any) -> Any:
+        if not np.ndim(values) or len(values) != len(kept):  # None, or one context for all.
+            return values
+        return (np.asarray(values) if isinstance(values, list | tuple) else values)[kept]
+
+    return tuple(map(rows, (data, context, weights, groups)))
 
 
 def _estimate(held: Sample, values: Tensor) -> tuple[float, float]:

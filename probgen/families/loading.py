@@ -73,6 +73,8 @@ def describe(path: files.PathLike) -> dict[str, Any]:
             "weights": sum(v.numel() for name, v in tensors.items() if name.startswith(networks)),
             "dtype": contents["dtype"],
             "format version": contents["format_version"],
+            "selection": contents["selection"]
+            and DataFrame.from_dict(contents["selection"], "index").round(3).to_string(),
             "given": given or contents["context_columns"],
             "columns": table or contents["columns"],
         }

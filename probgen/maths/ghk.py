@@ -32,6 +32,7 @@ class Draws(NamedTuple):
 
 
 def draw(law: Components, region: Region, draws: int) -> Draws:
+    law = law._replace(covariances=law.definite().components().covariances)
     (k, dim), n = law.means.shape[-2:], len(region)
     size = max(1, MAX_NUMBERS // (dim * (k * dim + 4 * draws)))
     chunks = (slice(i, i + size) for i in range(0, n, size))

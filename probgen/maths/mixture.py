@@ -12,6 +12,7 @@ from probgen.maths.likelihoods import LOG_ROOT_2PI
 from probgen.maths.prediction import Blend
 
 MIN_VARIANCE = 1e-12
+ROUNDING = 1e-13  # Of the largest variance.
 CHUNK = 512  # Points whose densities are worked out at once.
 
 
@@ -93,10 +94,15 @@ class Components(NamedTuple):
             return self
         return self._replace(weights=self.weights[rows], means=self.means[rows])
 
+    def definite(self) -> EigenMixture:
+        """Return it with no variance below rounding, as dependent columns would have."""
+        mixture = EigenMixture.of(*self)
+        least = (ROUNDING * mixture.variances.amax(1, keepdim=True)).clamp(min=MIN_VARIANCE)
+        return mixture._replace(variances=mixture.variances.maximum(least))
+
     def log_joint(self, x: Tensor) -> Tensor:
         """Return log p(x, k) for a point in each row, (N, D), or for several, (N, n, D)."""
-        whole, found = EigenMixture.of(*self), []
-        whole.variances.clamp_(min=MIN_VARIANCE)
+        whole, found = self.definite(), []
         size = max(1, CHUNK // x[0, ..., 0].numel())
         for start in range(0, len(x), size):
             rows, mixture = (slice(start, start + size), *[None] * (x.ndim - 2)), whole
@@ -140,11 +146,9 @@ class Experts(NamedTuple):
         intercepts = joint.means[:, x] - (joint.means[:, None, c] @ slopes)[:, 0]
         left = covariances[:, x, x] - covariances[:, x, c] @ slopes
         gate, residual = (
-            EigenMixture.of(*joint.within(c)),
-            EigenMixture.of(joint[0], intercepts, left),
+            joint.within(c).definite(),
+            Components(joint[0], intercepts, left).definite(),
         )
-        for mixture in (gate, residual):
-            mixture.variances.clamp_(min=MIN_VARIANCE)
         return cls(gate, members.unique(return_counts=True)[1].tolist(), slopes, residual)
 
     def given(self, context: Tensor) -> EigenMixture:

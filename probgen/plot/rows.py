@@ -68,7 +68,7 @@ def chain(
 ) -> Any:
     """Draw rows turning into noise, and below them noise turning into samples, on 2 x 6 axes."""
     if not isinstance(model, DDPM):
-        raise ValueError("Only a DDPM has a chain from data to noise. For a VAE, plot its latents.")
+        raise ValueError("Only a DDPM has a chain from data to noise. Plot its samples.")
     images = len(model.shape) == 3
     x, context, _ = some_rows(model, x, context, 4 if images else MAX_POINTS)
     steps = min(50, model.depth)

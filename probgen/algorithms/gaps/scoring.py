@@ -74,8 +74,9 @@ def flow_likelihood(
         quick = solver.quickly(*flattened(chain, points, context)).view(offset.shape)
         value = log_mean(quick + offset)
         spread = (quick + offset - value[:, None]).exp().var(1)
-        # A few points may agree by chance, so no row is taken to be far better than is usual.
-        variance = spread.maximum(spread.median() / 2) / n + shared
+        # A few points may agree by chance, so no row is taken to be better than is usual.
+        usual = spread.clamp(max=10 * spread.median()).mean()
+        variance = spread.maximum(usual) / n + shared
         return value, variance, points[:, 0].to(chain.like), quick[:, 0]
 
     def method(x: Tensor, context: Tensor | None) -> dict[str, Tensor]:

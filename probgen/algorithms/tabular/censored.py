@@ -27,8 +27,10 @@ ROWS_PER_ROUND = 50  # On few rows, many rounds overfit.
 TOLERANCE = 2e-4  # Of the gain over the latest rounds, in nats for each cell.
 MIN_CANDIDATES, MAX_CANDIDATES = 8, 64
 PASSES = 3
-# With this share of the cells missing, the members are chosen again once the gaps are drawn well.
+# With this share of the cells missing, the members are chosen only once the gaps are drawn well.
 MANY_GAPS = 0.02
+LADDER = (2, 5)  # The most components before that.
+MIN_GAIN = 0.01  # In nats a row. Below it, an ensemble is as good as its Gaussian.
 
 
 def fit(
@@ -56,9 +58,9 @@ def fit(
     gaps = points.x.isnan()
     boxes = Region.between(*[points.x] * 3) if boxes is None else boxes[rows]
 
-    def choose(sample: Sample) -> Ensemble:
+    def choose(sample: Sample, most: float = math.inf) -> Ensemble:
         if not single:
-            return stacking.stacked(sample, labels, given, deadline)
+            return stacking.stacked(sample, labels, given, deadline, most)
         gaussian = Fitter(sample).gaussian()
         return Ensemble([Member(1, gaussian)], gaussian, given)
 
@@ -71,14 +73,13 @@ def fit(
                 return Ensemble([Member(1, gaussian)], gaussian, given)
             drawn = ghk.draw(gaussian, Region.between(*[sample.x] * 3), 1).points[:, 0]
             sample = sample.having(drawn)
-        ensemble, sample = _converge(choose(sample), sample, boxes, context, deadline)
-        if (
-            _clustered(ensemble)
-            and gaps.double().mean() > MANY_GAPS
-            and time.monotonic() < deadline
-        ):
-            x = torch.cat([torch.where(gaps, sample.x[:, :dim], points.x), jittered], 1)
-            ensemble, _ = _converge(choose(sample.having(x)), sample, boxes, context, deadline)
+        # Many components would learn the Gaussian's draws by heart, so a few improve those first.
+        for most in LADDER if gaps.double().mean() > MANY_GAPS and not single else ():
+            if time.monotonic() < deadline:
+                drawn = _converge(choose(sample, most), sample, boxes, context, deadline)[1].x
+                x = torch.where(gaps, drawn[:, :dim], points.x)
+                sample = sample.having(torch.cat([x, jittered], 1))
+        ensemble = _converge(choose(sample), sample, boxes, context, deadline)[0]
     return ensemble
 
 
@@ -93,13 +94,10 @@ def law(ensemble: Ensemble, context: Tensor) -> Components:
 def _converge(
     ensemble: Ensemble, sample: Sample, boxes: Region, context: Tensor, deadline: float
 ) -> tuple[Ensemble, Sample]:
-    """Take rounds until the likelihood stops rising.
-
-    Each has the same random numbers, so that a change in the likelihood comes from the ensemble.
-    """
+    """Take rounds until the likelihood stops rising."""
     whole, dim = boxes.point.all(1), boxes.point.shape[1]
     exact = bool((boxes.point | boxes.missing).all())
-    if whole.all() or (exact and not _clustered(ensemble)):  # Exact EM has found the Gaussian.
+    if whole.all() or (exact and ensemble.gain < MIN_GAIN):  # Exact EM has found the Gaussian.
         return ensemble, sample
     boxes, values, scores = boxes[~whole], list[float](), torch.zeros_like(sample.weights)
     size = len(whole) * (dim**2 + 20)
@@ -116,9 +114,8 @@ def _converge(
         if time.monotonic() > deadline:
             break
         laws = law(ensemble, context)
-        with seeded(1):
-            points, log_weights, _ = ghk.draw(laws.of_rows(~whole), boxes, draws)
-            picked = resample(log_weights, 1)
+        points, log_weights, _ = ghk.draw(laws.of_rows(~whole), boxes, draws)
+        picked = resample(log_weights, 1)
         scores[~whole] = log_mean(log_weights)
         if whole.any():
             scores[whole] = laws.of_rows(whole).log_prob(sample.x[whole, :dim])
@@ -130,11 +127,6 @@ def _converge(
         sample = sample.having(x)
         ensemble = ensemble.refitted(sample, PASSES)
     return ensemble, sample
-
-
-def _clustered(ensemble: Ensemble) -> bool:
-    """Whether members of several components have a real share of the weight."""
-    return sum(m.weight for m in ensemble.members if len(m.components.weights) > 1) > 0.2
 
 
 def _with_context(labels: Tensor, context: Tensor) -> Tensor:

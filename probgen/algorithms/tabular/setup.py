@@ -1,10 +1,12 @@
 """Setting up a table's model: warps and whitening, a base mixture, and a baseline Gaussian."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from probgen.algorithms.chunks import take
-from probgen.algorithms.tabular import censored, mixtures, regression, warps
+from probgen.algorithms.tabular import censored, mixtures, rare, regression, warps
 from probgen.algorithms.tabular.sample import Sample, shuffle
 from probgen.chains.chain import Chain
 from probgen.maths.gaussian import LinearGaussian
@@ -45,7 +47,10 @@ def shape_units(chain: Chain, sample: Sample, held_out: Tensor) -> None:
     units, free = chain.space.units, _free(chain)
     units.reshape(None)
     stride = 1 + sample.x.numel() // MAX_SCREENED
-    every = torch.cat([sample.x[::stride], held_out[:MAX_ROWS:stride].to(sample.x)])
+    every = torch.cat([sample.x, held_out[:MAX_ROWS].to(sample.x)])
+    if stride > 1:
+        ends = [every.nan_to_num(-math.inf).argmax(0), every.nan_to_num(math.inf).argmin(0)]
+        every = torch.cat([every[::stride], every[torch.cat(ends).unique()]])
     tame = warps.taming(_prepared(chain, every).masked_fill(every.isnan().cpu(), torch.nan))
     units.reshape(tame)
     if not (chain.tabular or chain.space.codes):  # That is all for a VAE of plain numbers.
@@ -73,6 +78,14 @@ def shape_units(chain: Chain, sample: Sample, held_out: Tensor) -> None:
     units.reshape(knots, sample.mean(standard), matrix)
 
 
+def tame_context(chain: Chain, context: Tensor) -> None:
+    """Draw in the wild cells of covariates whose units have just been set."""
+    units = chain.contexts.units
+    assert units is not None
+    units.reshape(None)
+    units.reshape(warps.taming(units.warped(context.to(units.shift.device)).cpu()))
+
+
 def fit_base(
     chain: Chain, sample: Sample, context: Tensor | None, *, of_boxes: bool, deadline: float
 ) -> None:
@@ -83,18 +96,25 @@ def fit_base(
     """
     space, free, order = chain.space, _free(chain), shuffle(len(sample.x))
     sample, x = sample.take(order), sample.x[order].detach().to(chain.like.device)
+    if not chain.single:  # A cell with a fifth of its column's variance would widen a component.
+        squares = ((space.coded(x, 0.5) - space.units.shift) * space.units.inverse).square()
+        wild = squares > max(25, len(x) / 5)
+        x = x.masked_fill(wild if space.codes is None else wild & ~space.codes.labelled, math.nan)
     given = chain.contexts.encode(take(context, order), chain.like)
     given = None if given is None else given[:, : chain.base.given].cpu().double()
     # Before whitening, which has seen these rows and so would mislead the cross-validation.
     points = _prepared(chain, x).masked_fill(x.isnan().cpu(), torch.nan)[:, free]
+    boxes = Region(space.region(x).planes.cpu()[..., free])
     ensemble = censored.fit(
         sample.having(points),
         given,
-        boxes=Region(space.region(x).planes.cpu()[..., free]) if of_boxes else None,
+        boxes=boxes if of_boxes else None,
         labels=None if space.codes is None else x.cpu()[:, space.codes.labelled.cpu() & free],
         single=chain.single,
         deadline=deadline,
     )
+    if space.codes is not None and not chain.single:
+        ensemble = rare.topped_up(ensemble, sample, boxes, space.codes.labelled.cpu()[free])
     chain.base.set(*ensemble.flattened(), space.units, chain.finest_variance)
 
 

@@ -49,11 +49,13 @@ class Ensemble(NamedTuple):
 
     Attributes:
         gaussian: The single Gaussian of the same columns.
+        gain: By how much the ensemble beats that in cross-validation, in nats a row.
     """
 
     members: list[Member]
     gaussian: Components
     given: int = 0
+    gain: float = 0.0
 
     def flattened(self) -> tuple[Components, Tensor]:
         """Return all the components, and the member that each belongs to."""
@@ -76,20 +78,26 @@ def max_rows(dim: int) -> int:
 
 
 def stacked(
-    sample: Sample, labels: Tensor | None = None, given: int = 0, deadline: float = math.inf
+    sample: Sample,
+    labels: Tensor | None = None,
+    given: int = 0,
+    deadline: float = math.inf,
+    most: float = math.inf,
 ) -> Ensemble:
     """Choose and fit the members, for up to `max_rows` rows in a random order.
 
     Args:
         labels: Some columns (N, L) by which to try a component for each group of rows.
         deadline: No further size is tried after this time.
+        most: Nor any with more components.
     """
     folds = _Folds(sample, given)
     wide = [folds.score([fitter.gaussian() for fitter in folds.fitters], w) for w in WIDENINGS]
-    sizes = _try_sizes(folds, wide[-1], deadline)
+    sizes = _try_sizes(folds, wide[-1], deadline, most)
     groupings = {} if labels is None else _try_groupings(folds, labels, wide[0], deadline)
     scores = torch.stack([*wide, *sizes.values(), *groupings.values()], 1)
     best = _stacking_weights(folds.tested.having(scores))
+    gain = float(folds.tested.mean((scores + best.log()).logsumexp(1) - sizes[1, 1]))
 
     whole, weights = Fitter(sample), iter(best.tolist())
     gaussian = whole.gaussian()
@@ -109,7 +117,7 @@ def stacked(
             fits[k] = [whole.mixture(k, k + i) for i in range(repeats)]
         some = fits[k] if widening == 1 else fits[k][:1]
         members += [Member(weight / len(some), fit, widening) for fit in some]
-    return Ensemble(members, gaussian, given)
+    return Ensemble(members, gaussian, given, gain)
 
 
 class _Folds:
@@ -135,11 +143,13 @@ class _Folds:
         return float(self.tested.mean(torch.logaddexp(scores, floor)))
 
 
-def _try_sizes(folds: _Folds, widest: Tensor, deadline: float) -> dict[tuple[int, int], Tensor]:
+def _try_sizes(
+    folds: _Folds, widest: Tensor, deadline: float, most: float
+) -> dict[tuple[int, int], Tensor]:
     """Add components until that fails twice running. Returns scores by size and widening."""
     (n, dim), found, values = folds.sample.x.shape, {}, list[float]()
     for k in SIZES:
-        affordable = n * dim**2 <= MAX_PRODUCTS and k * dim <= MAX_CELLS / 2
+        affordable = n * dim**2 <= MAX_PRODUCTS and k <= min(most, MAX_CELLS / 2 / dim)
         supported = 10 * k <= folds.sample.counts.sum()
         if k > 1 and not (affordable and supported and time.monotonic() < deadline):
             break

@@ -26,8 +26,9 @@ MAX_SEARCHED = 32
 MIN_SPACING = 1e-3
 # A share of cells is wild if it multiplies a column's spread by this much.
 WILD_SHARE, WILD_RATIO, MIN_DISTINCT = 0.005, 4, 5
-FARTHEST = 1e4  # No standardised cell of a hundred million rows is beyond this.
-TAIL = 2  # How many standard deviations beyond the others the wildest cell is put.
+FARTHEST = 1e3  # No standardised cell of a million rows is beyond this.
+# How many standard deviations beyond the others the wildest cell is put, and twice that cell.
+TAIL, BEYOND = 2, 10
 
 Knots = Tensor  # (2, M): sources and targets.
 _IDENTITY = torch.tensor([[0.0, 1.0], [0.0, 1.0]], dtype=torch.float64, device="cpu")
@@ -77,12 +78,18 @@ def _tamed(values: Tensor) -> Knots:
         return _IDENTITY
     centre, spread = float(bulk.mean()), float(bulk.std())
     straight = float((bulk - centre).abs().max()) + spread
-    # Of a large table these are only some rows, which may lack the cell that set the scale.
-    wildest = float((values - centre).abs().max()) if values.std() > 0.5 else FARTHEST
-    doublings = torch.arange(max(1, math.ceil(math.log2(wildest / straight))) + 1).to(values)
-    targets = straight / spread + TAIL * doublings.log1p() / doublings[-1].log1p()
-    half = torch.stack([straight * 2**doublings, targets])
-    return torch.cat([-half.flip(1), half], 1) + values.new_tensor([[centre], [0]])
+    sides = []
+    for sign in (-1, 1):
+        # Of a large table these are only some rows, which may lack the cell that set the scale.
+        wildest = float((sign * (values - centre)).max()) if values.std() > 0.25 else FARTHEST
+        knots = [[straight, straight / spread]]
+        if wildest > 2 * straight:
+            doublings = math.ceil(math.log2(wildest / straight))
+            for share in (i / doublings for i in range(1, doublings + 1)):
+                knots.append([straight * (wildest / straight) ** share, knots[0][1] + TAIL * share])
+            knots.append([2 * wildest, knots[-1][1] + BEYOND])
+        sides.append(sign * values.new_tensor(knots).T)
+    return torch.cat([sides[0].flip(1), sides[1]], 1) + values.new_tensor([[centre], [0]])
 
 
 def composed(first: Tensor | None, second: Tensor | None) -> Tensor | None:

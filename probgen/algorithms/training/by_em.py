@@ -18,13 +18,22 @@ def refuse_options(options: dict[str, Any]) -> None:
         )
 
 
-def fit(model: Chain, source: Source, deadline: float, *, designed: bool) -> History:
-    """Fit the components anew. `designed` is as in `preparing.learn_from_data`."""
-    if source.rows < setup.MIN_ROWS:
+def fit(
+    model: Chain, source: Source, deadline: float, *, designed: bool, share: float | None = 0
+) -> History:
+    """Fit the components anew.
+
+    Args:
+        designed: As in `preparing.learn_from_data`.
+        share: Of the rows, to be left out as `Source.split` does.
+    """
+    train, held = source.split(share)
+    if train.rows < setup.MIN_ROWS:
         raise ValueError(f"A Mixture needs at least {setup.MIN_ROWS} different rows.")
-    sample, context = source.sample(setup.MAX_ROWS)
-    if model.untrained and (set_units(model, source) or designed) and setup.wants_warps(model):
-        fill_gaps(source, source, quickly=True)
-        setup.shape_units(model, source.sample(setup.MAX_ROWS)[0], sample.x[:0])
+    sample, context = train.sample(setup.MAX_ROWS)
+    if model.untrained and set_units(model, source, anew=designed) and setup.wants_warps(model):
+        fill_gaps(train, train, quickly=True)
+        others = sample.x[:0] if held is None else held.gather()[0]
+        setup.shape_units(model, train.sample(setup.MAX_ROWS)[0], others)
     setup.fit_base(model, sample, context, of_boxes=True, deadline=deadline)
     return History(stopped="max_seconds" if time.monotonic() > deadline else "converged")

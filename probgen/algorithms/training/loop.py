@@ -111,6 +111,7 @@ def fit(
         raise ValueError(f"fit takes a probgen model and then data, got {type(model).__name__}.")
     steps = None if steps is None else check_int("steps", steps)
     deadline = math.inf if max_seconds is None else started + positive("max_seconds", max_seconds)
+    model.selection = None  # type: ignore[assignment]
     designed = weights is not None or groups is not None
     if model.fits_by_em:
         unused = {"validation": validation, "steps": steps, "batch_size": batch_size, "lr": lr}

@@ -1,5 +1,6 @@
 """What `fit` settles before its first step."""
 
+import math
 from numbers import Real
 from typing import Any
 
@@ -88,21 +89,26 @@ def fill_gaps(train: Source, held: Source, *, quickly: bool = False) -> None:
 def set_up(model: Chain, data: Any, context: Any) -> None:
     """Give a model all that `from_data` does: its units, from rows that it need not yet take."""
     source = ArraySource(model, data, context, None, "data", checked=False)
-    model.space.learn((x for x, _ in source.once()), source.columns)
+    set_units(model, source)
     if setup.wants_warps(model):
         train, held = source.split(None)
         fill_gaps(train, held or train, quickly=model.fits_by_em)
         rows = train.sample(setup.MAX_ROWS)[0]
         setup.shape_units(model, rows, held.gather()[0] if held else rows.x[:0])
-    model.contexts.learn((c for _, c in source.once()), source.context_columns)
 
 
-def set_units(model: Chain, source: Source) -> bool:
+def set_units(model: Chain, source: Source, *, anew: bool = False) -> bool:
     """Standardise the rows and the contexts, if need be. Returns whether the rows needed it."""
-    if unset := not model.space.units.is_set:
-        model.space.learn((x for x, _ in source.once()), source.columns)
-    if model.contexts.units is not None and not model.contexts.units.is_set:
-        model.contexts.learn((c for _, c in source.once()), source.context_columns)
+    if unset := anew or not model.space.units.is_set:
+        model.space.learn((x for x, _ in source.once()), source.columns or model.space.columns)
+    contexts = model.contexts
+    if contexts.units is not None and (anew or not contexts.units.is_set):
+        contexts.learn((c for _, c in source.once()), source.context_columns or contexts.columns)
+        given = source.sample(
+            setup.MAX_SCREENED // max(contexts.width, math.prod(model.shape)) + 1
+        )[1]
+        assert given is not None
+        setup.tame_context(model, given)
     return unset
 
 
@@ -123,10 +129,10 @@ def learn_from_data(
     Returns:
         The rows' Gaussian, if the model's weights can hold one.
     """
-    unset = set_units(model, source)
+    unset = set_units(model, source, anew=designed)
     if setup.wants_warps(model):
         rows, context = train.sample(setup.MAX_ROWS)
-        if unset or designed:
+        if unset:
             setup.shape_units(model, rows, held_out)
         roomy = setup.suits_mixture(model.space, model.contexts)
         if model.tabular and roomy and len(rows.x) >= setup.MIN_ROWS:
