@@ -62,6 +62,8 @@ class Chain(nn.Module, ABC):
     single = False  # Whether `base` is to be one Gaussian.
     finest_variance = 0.0  # That `base` may have.
     fits_by_em = False
+    samples_levels = False  # Whether its cost comes from one level a row, and not from them all.
+    objectives: tuple[str, ...] = ("elbo",)  # Those that `fit` may train it on.
 
     def __init__(
         self, space: RowSpace, contexts: ContextSpace, depth: int, beta: float = 1.0
@@ -104,6 +106,18 @@ class Chain(nn.Module, ABC):
     @abstractmethod
     def cost(self, x: Any, context: Tensor | None) -> Tensor:
         """Return one unbiased draw of minus the bound per row, with KL terms weighted by beta."""
+
+    def cheap_pair(self) -> tuple[Any, Any]:
+        """Return the quickest Pyro pair with the same ELBO, which need be no joint density."""
+        return self.model, self.guide
+
+    def fixed_tensors(self) -> dict[str, Tensor]:
+        """Return what defines the model besides its options and its state dict."""
+        return {}
+
+    def finest_scale(self) -> float:
+        """Return the smallest spread, in internal coordinates, that its networks must resolve."""
+        return 0.0
 
     @property
     def holds_gaussians(self) -> bool:

@@ -31,6 +31,7 @@ from probgen.networks.calling import Network, call
 from probgen.space.context import ContextSpace
 from probgen.space.rows import RowSpace
 
+BETAS = "schedule.betas"
 # A network that has seen this many levels of noise can be trusted between them.
 FLOW_STEPS = 200
 # The weight of the bound in the hybrid objective (Nichol and Dhariwal, 2021).
@@ -48,6 +49,7 @@ class DiffusionChain(Chain):
 
     observed_site = "x_0"
     takes_regions = False
+    samples_levels = True
     saw_no_context: Tensor
 
     def __init__(
@@ -66,6 +68,7 @@ class DiffusionChain(Chain):
         super().__init__(space, contexts, schedule.timesteps)
         self.schedule, self.network = schedule, network
         self.prediction, self.variance = reverse.prediction, reverse.variance
+        self.objectives = ("elbo", "hybrid" if self.variance == "learned" else "noise")
         self.clip, self.whole_steps, self.tabular = clip, whole_steps, tabular
         self.coefficients = StepTable(schedule, reverse, rounded=bool(space.likelihood.levels))
         self.base, self.whitens = BaseMixture(contexts.width - contexts.flagged), tabular
@@ -81,6 +84,12 @@ class DiffusionChain(Chain):
         real_vectors = not self.space.likelihood.levels and len(self.shape) != 3
         reaches_noise = self._log_abar_T <= math.log(WARN_ALPHA_BAR)
         return real_vectors and self.depth >= FLOW_STEPS and reaches_noise
+
+    def cheap_pair(self) -> tuple[Any, Any]:
+        return self.step_model, self.step_guide
+
+    def fixed_tensors(self) -> dict[str, Tensor]:
+        return {BETAS: self.schedule.betas}
 
     # The conditionals.
 

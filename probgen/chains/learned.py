@@ -51,6 +51,7 @@ class LearnedChain(Chain):
 
     observed_site = "x"
     takes_regions = True
+    objectives = ("elbo", "iwae")
 
     def __init__(
         self,
@@ -209,6 +210,11 @@ class LearnedChain(Chain):
         parts = ("encoder.", "priors.") if of_guide else ("decoder.", "priors.", "log_scale")
         named = self.named_parameters(remove_duplicate=False)
         return ((name, p) for name, p in named if name.startswith(parts))
+
+    def finest_scale(self) -> float:
+        scales, free = self.decoder_log_scale().detach().exp(), self.space.units.free
+        scales = scales if free is None or not scales.numel() else scales[free]
+        return float(scales.min()) if scales.numel() else math.inf
 
     def decoder_log_scale(self) -> Tensor:
         """Return the log of the decoder's scale in internal coordinates (empty if it has none)."""

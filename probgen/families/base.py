@@ -12,7 +12,7 @@ from torch import Tensor, nn
 lazy from pandas import DataFrame
 
 from probgen.algorithms import files, sampling
-from probgen.algorithms.gaps import imputing, scoring
+from probgen.algorithms.gaps import imputing
 from probgen.algorithms.likelihood.estimate import Estimate
 from probgen.algorithms.tabular.setup import is_table
 from probgen.algorithms.training import preparing
@@ -128,8 +128,9 @@ class Family(Chain):
             samples: About how many network evaluations to spend on each row. A VAE's default
                 is 64 draws of its latents. A DDPM's is every step for small rows, and 200 for
                 rows of 512 cells or more. Below T it draws steps at random, still without bias.
+                A Mixture's guide is exact, so its bound is its `log_likelihood`.
         """
-        return scoring.elbo(self, x, context, samples, seed)
+        return self._bound(x, context, samples, seed)
 
     @abstractmethod
     def log_likelihood(
@@ -204,7 +205,11 @@ class Family(Chain):
             "table": self.types and self.types.to_json(),
             "context_table": self.contexts.table and self.contexts.table.to_json(),
         }
-        files.write(path, "model", contents, dict(self.state_dict()) | self._extra_tensors())
+        files.write(path, "model", contents, dict(self.state_dict()) | self.fixed_tensors())
+
+    @abstractmethod
+    def _bound(self, x: Any, context: Any, samples: int | None, seed: int | None) -> Estimate:
+        """Return what `elbo` does."""
 
     @abstractmethod
     def _sampler(self, ending: sampling.Ending) -> sampling.Sampler:
@@ -213,7 +218,3 @@ class Family(Chain):
     @abstractmethod
     def _complete(self, x: Tensor, context: Tensor | None, draws: int) -> Tensor:
         """An `imputing.Completer`."""
-
-    def _extra_tensors(self) -> dict[str, Tensor]:
-        """Return what a file needs besides the state dict."""
-        return {}

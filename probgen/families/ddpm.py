@@ -255,14 +255,14 @@ class DDPM(DiffusionChain, Family):
             raise ValueError("A learned variance gives each cell its own weight. Use step_kl.")
         return self.coefficients.at(self._steps(t, 1, whole=True), self.like.dtype).noise_weight
 
+    def _bound(self, x: Any, context: Any, samples: int | None, seed: int | None) -> Estimate:
+        return scoring.elbo(self, x, context, samples, seed)
+
     def _sampler(self, ending: sampling.Ending) -> sampling.Sampler:
         return sampling.diffusion(self, None, None, ending)
 
     def _complete(self, x: Tensor, context: Tensor | None, draws: int) -> Tensor:
         return imputing.from_diffusion(self, x, context, draws)
-
-    def _extra_tensors(self) -> dict[str, Tensor]:
-        return {BETAS: self.schedule.betas}
 
     def _states(self, values: Any, what: str) -> Tensor:
         return self.space.read(as_tensor(values, what), what).to(self.like)

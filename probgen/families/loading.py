@@ -13,8 +13,9 @@ lazy from pandas import DataFrame
 from probgen.algorithms import files, migrations
 from probgen.algorithms.devices import choose_device
 from probgen.algorithms.training.history import History
+from probgen.chains.diffusion import BETAS
 from probgen.families.base import Family
-from probgen.families.ddpm import BETAS, DDPM
+from probgen.families.ddpm import DDPM
 from probgen.families.mixture import Mixture
 from probgen.families.vae import VAE, HierarchicalVAE
 from probgen.maths.precision import KeepsPrecision

@@ -65,11 +65,7 @@ class Mixture(MixtureChain, Family):
         """
         return boxes.log_likelihood(self, x, context, samples, seed, terms=False)
 
-    @scores
-    def elbo(
-        self, x: Any, context: Any = None, *, samples: int | None = None, seed: int | None = None
-    ) -> Estimate:
-        """Return `log_likelihood` with the bound's terms. The exact guide leaves no gap."""
+    def _bound(self, x: Any, context: Any, samples: int | None, seed: int | None) -> Estimate:
         return boxes.log_likelihood(self, x, context, samples, seed, terms=True)
 
     def _sampler(self, ending: sampling.Ending) -> sampling.Sampler:

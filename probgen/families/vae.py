@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from probgen.algorithms import sampling
 from probgen.algorithms.gaps import imputing
-from probgen.algorithms.likelihood import importance
+from probgen.algorithms.likelihood import bound, importance
 from probgen.algorithms.likelihood.estimate import Estimate
 from probgen.chains.learned import LearnedChain
 from probgen.checks import check_int, positive
@@ -116,6 +116,9 @@ class _Autoencoder(LearnedChain, Family):
         c = self.contexts.read(context, z.shape[-2] if z.ndim > 1 else None, check=check)
         with self.query():
             return self.p_data(z, self.contexts.encode(c, self.like))
+
+    def _bound(self, x: Any, context: Any, samples: int | None, seed: int | None) -> Estimate:
+        return bound.elbo(bound.Draws, self, x, context, samples, seed)
 
     def _sampler(self, ending: sampling.Ending) -> sampling.Sampler:
         return sampling.levels(self, ending)

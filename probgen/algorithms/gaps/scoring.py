@@ -11,7 +11,6 @@ from probgen.algorithms.gaps.proposals import Evenly, MixtureProposal, flattened
 from probgen.algorithms.likelihood import bound, flow
 from probgen.algorithms.likelihood.estimate import Estimate, per_row
 from probgen.algorithms.tabular.setup import is_table
-from probgen.chains.chain import Chain
 from probgen.chains.diffusion import DiffusionChain
 from probgen.checks import check_int
 from probgen.maths.weights import log_mean
@@ -23,11 +22,13 @@ FLOW_POINTS = (4, 16, 64)
 GOOD_ERROR = 0.15
 
 
-def elbo(chain: Chain, x: Any, context: Any, samples: int | None, seed: int | None) -> Estimate:
+def elbo(
+    chain: DiffusionChain, x: Any, context: Any, samples: int | None, seed: int | None
+) -> Estimate:
     """Bound each row's log-likelihood. A mean over points is a bound too (Jensen)."""
     x = chain.space.read(x)
-    if not isinstance(chain, DiffusionChain) or not chain.space.is_region(x):
-        return bound.elbo(chain, x, context, samples, seed)
+    if not chain.space.is_region(x):
+        return bound.elbo(bound.Steps, chain, x, context, samples, seed)
     total = (
         bound.Steps(chain, None).samples if samples is None else check_int("samples", samples, 2)
     )

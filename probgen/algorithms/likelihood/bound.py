@@ -8,7 +8,6 @@ from torch import Tensor
 from probgen.algorithms.chunks import chunk_rows, pieces, take
 from probgen.algorithms.likelihood import step_plans
 from probgen.algorithms.likelihood.estimate import Estimate, per_row
-from probgen.chains.chain import Chain
 from probgen.chains.diffusion import DiffusionChain
 from probgen.chains.learned import LearnedChain
 from probgen.checks import check_int
@@ -16,11 +15,16 @@ from probgen.checks import check_int
 VAE_SAMPLES = 64
 
 
-def elbo(chain: Chain, x: Any, context: Any, samples: int | None, seed: int | None) -> Estimate:
+def elbo(
+    kind: type[Draws | Steps],
+    chain: Any,
+    x: Any,
+    context: Any,
+    samples: int | None,
+    seed: int | None,
+) -> Estimate:
     """Estimate each row's bound, in bounded working memory."""
-    if samples is not None:
-        samples = check_int("samples", samples, 2)
-    method = Steps(chain, samples) if isinstance(chain, DiffusionChain) else _Draws(chain, samples)
+    method = kind(chain, None if samples is None else check_int("samples", samples, 2))
     return per_row(chain, x, context, seed, "bound", method, method.block // method.samples)
 
 
@@ -31,11 +35,10 @@ def _parts(
     return {"value": reconstruction - prior - levels.sum(-1), "stderr": variance.sqrt(), **terms}
 
 
-class _Draws:
+class Draws:
     """A VAE's bound: the mean of independent draws from the guide."""
 
-    def __init__(self, chain: Chain, samples: int | None) -> None:
-        assert isinstance(chain, LearnedChain)
+    def __init__(self, chain: LearnedChain, samples: int | None) -> None:
         self.chain, self.samples, self.block = chain, samples or VAE_SAMPLES, chunk_rows(chain)
 
     def __call__(self, x: Tensor, context: Tensor | None) -> dict[str, Tensor]:

@@ -15,7 +15,6 @@ from probgen.algorithms.training.history import History
 from probgen.algorithms.training.run import Run
 from probgen.algorithms.training.sources import ArraySource, Source
 from probgen.chains.chain import Chain
-from probgen.chains.diffusion import DiffusionChain
 
 SECONDS_BETWEEN = 10.0
 MAX_TIME_SHARE = 0.02
@@ -149,8 +148,7 @@ def model_digest(chain: Chain) -> str:
         (name, p.shape, str(p.dtype), p.requires_grad) for name, p in chain.named_parameters()
     ]
     tables = [part.table and part.table.to_json() for part in (chain.space, chain.contexts)]
-    betas = {"betas": chain.schedule.betas} if isinstance(chain, DiffusionChain) else {}
-    return files.digest(json.dumps([chain.options, weights, tables]), betas)
+    return files.digest(json.dumps([chain.options, weights, tables]), chain.fixed_tensors())
 
 
 def _weights_digest(chain: Chain) -> str:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from probgen.algorithms.training.objectives import Objective
+from probgen.chains.chain import Chain
 from probgen.chains.diffusion import DiffusionChain, spread
 
 STRATA = 32
@@ -25,7 +26,7 @@ class StepObjective(Objective):
 
     chain: DiffusionChain
 
-    def __init__(self, chain: DiffusionChain, name: str, samples: int) -> None:
+    def __init__(self, chain: Chain, name: str, samples: int) -> None:
         super().__init__(chain, name, samples, bfloat16=False)
         self.in_nats = name == "elbo"
         self.sums = chain.like.new_zeros(2, STRATA, dtype=torch.float64)

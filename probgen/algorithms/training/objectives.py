@@ -13,7 +13,6 @@ from probgen.algorithms.chunks import chunk_rows, pieces, take
 from probgen.algorithms.devices import has_bfloat16, multiply_adds
 from probgen.algorithms.training.sources import Rows
 from probgen.chains.chain import Chain
-from probgen.chains.diffusion import DiffusionChain
 from probgen.chains.learned import LearnedChain
 from probgen.checks import one_of
 from probgen.maths.precision import mixed_precision
@@ -84,14 +83,12 @@ class Objective:
         chain = self.chain
         # Values that were never standardised may need any number of digits.
         raw = any(u.learned and not u.is_set for u in chain.modules() if isinstance(u, Units))
-        if raw or not isinstance(chain, LearnedChain) or chain.like.dtype != torch.float32:
+        if raw or chain.like.dtype != torch.float32:
             self.bfloat16 = False
             return
         device = chain.like.device
         pays = has_bfloat16(device) and self._work(batch_size) >= BFLOAT16_WORK[device.type]
-        scales, free = chain.decoder_log_scale().exp(), chain.space.units.free
-        coarse = bool(((scales if free is None else scales[free]) > BFLOAT16_FINEST_SCALE).all())
-        self.bfloat16 &= pays and coarse
+        self.bfloat16 &= pays and chain.finest_scale() > BFLOAT16_FINEST_SCALE
 
     @contextmanager
     def threads(self, batch_size: int) -> Iterator[None]:
@@ -135,8 +132,8 @@ class PyroObjective(Objective):
         self.pair: tuple[Any, Any] = (chain.model, chain.guide)
         # One step per row is right only for an estimator that is linear in the log density.
         # Importance weights, as in RenyiELBO, need the whole chain.
-        if isinstance(chain, DiffusionChain) and type(loss) in (Trace_ELBO, TraceMeanField_ELBO):
-            self.pair = (chain.step_model, chain.step_guide)
+        if type(loss) in (Trace_ELBO, TraceMeanField_ELBO):
+            self.pair = chain.cheap_pair()
 
     def gradient(self, rows: Rows, bfloat16: bool) -> tuple[Tensor, Sequence[Tensor]]:
         for p in self.parameters:
@@ -151,14 +148,12 @@ class PyroObjective(Objective):
 def check_objective(chain: Chain, objective: str, loss: Any, samples: int | None) -> None:
     """Raise ValueError unless these options of `fit` make sense together."""
     one_of("objective", objective, ("elbo", "noise", "hybrid", "iwae"))
-    variance = chain.variance if isinstance(chain, DiffusionChain) else None
-    suits, model = {
-        "elbo": (True, "any model"),
-        "noise": (variance in ("beta", "posterior"), "a DDPM with fixed variances"),
-        "hybrid": (variance == "learned", 'a DDPM with variance="learned"'),
-        "iwae": (variance is None, "a VAE"),
-    }[objective]
-    if not suits:
+    if objective not in chain.objectives:
+        model = {
+            "noise": "a DDPM with fixed variances",
+            "hybrid": 'a DDPM with variance="learned"',
+            "iwae": "a VAE",
+        }[objective]
         raise ValueError(f'objective="{objective}" is for {model}. Use the default, "elbo".')
     if loss is not None and not isinstance(loss, ELBO):
         raise ValueError(f"loss must be a Pyro ELBO, such as Trace_ELBO(), got {loss!r}.")

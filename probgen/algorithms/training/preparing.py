@@ -25,7 +25,6 @@ from probgen.algorithms.training.sources import (
     open_source,
 )
 from probgen.chains.chain import Chain
-from probgen.chains.diffusion import DiffusionChain
 from probgen.checks import check_int
 from probgen.maths.gaussian import LinearGaussian
 from probgen.space.arrays import as_tensor, column_names
@@ -42,7 +41,7 @@ def choose_batch_size(model: Chain, data: Any, given: int | None, processes: int
     if len(model.shape) == 3:
         return 64 * processes
     # A diffusion's gradient, from one step per row, is far noisier than a VAE's.
-    return processes * (256 if isinstance(model, DiffusionChain) and not model.tabular else 128)
+    return processes * (256 if model.samples_levels and not model.tabular else 128)
 
 
 def hold_out(source: Source, validation: Any, limited: bool) -> tuple[Source, Source]:
@@ -161,7 +160,7 @@ def agree(processes: ProcessGroup, model: Chain, held_out: Rows) -> Rows:
 def choose_objective(model: Chain, name: str, samples: int, loss: Any, bfloat16: bool) -> Objective:
     if loss is not None:
         return PyroObjective(model, loss)
-    if isinstance(model, DiffusionChain):
+    if model.samples_levels:
         return StepObjective(model, name, samples)
     return (WeightedObjective if name == "iwae" else Objective)(model, name, samples, bfloat16)
 
