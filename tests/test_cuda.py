@@ -149,7 +149,7 @@ def test_seeds_repeat_exactly_and_leave_torch_as_it_was(family, shape):
     assert torch.backends.cudnn.allow_tf32
 
 
-def test_a_posterior_repeats_exactly_and_graphs_change_nothing(both_ways):
+def test_a_posterior_repeats_exactly():
     prior, y = linear_vae().to("cuda"), torch.randn(6, 5).cuda()
     unit = torch.arange(6).repeat_interleave(5)
 
@@ -160,11 +160,8 @@ def test_a_posterior_repeats_exactly_and_graphs_change_nothing(both_ways):
         with pyro.plate("reading", 30):
             pyro.sample("y", pyro.distributions.Normal(x[unit], scale), obs=y.flatten())
 
-    replayed, plain, said = both_ways(
-        lambda: probgen.posterior(model, draws=250, progress=False, seed=0).posterior["x"].values
-    )
-    assert set(said) == {CAPTURED}
-    assert np.array_equal(replayed, plain)
+    first, second = (probgen.posterior(model, draws=250, progress=False, seed=0) for _ in range(2))
+    assert first.posterior["x"].equals(second.posterior["x"])
 
 
 @pytest.mark.parametrize("matmul", ["highest", "high"])

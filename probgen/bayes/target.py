@@ -19,7 +19,7 @@ from probgen.bayes.model.summation import Summation
 from probgen.bayes.model.tape import BelowAutograd, Tape, Values, aten, speedup
 
 MAX_BYTES = 1 << 27  # Held at once, for a backward pass.
-GPU_MEMORY_SHARE = 1 / 32  # The same on a GPU, where each of several graphs keeps as much.
+GPU_MEMORY_SHARE = 1 / 32  # The same on a GPU.
 PYTHON = 8  # How much longer a call takes through Pyro, vmap and autograd than from a tape.
 FORWARD = 0.4  # The share of the work that the density takes without its gradient.
 

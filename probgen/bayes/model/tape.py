@@ -15,15 +15,12 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from probgen.algorithms.graphs import Step, captured
-
 Values = dict[str, Tensor]
 aten = torch.ops.aten
 
 # Nominal seconds on two CPU cores. Work is counted, not timed, so that seeded runs repeat exactly.
 PER_CALL, PER_BYTE, PER_PRODUCT = 2.5e-6, 7e-11, 2.5e-11
 GPU_SPEEDUP = 50  # In arithmetic. A call takes as long as on a CPU.
-WARMUP = 8  # Replays on CUDA before they are worth a graph.
 _PRODUCTS = (aten.mm, aten.bmm, aten.addmm, aten.baddbmm)
 
 
@@ -82,16 +79,15 @@ class Tape:
         self.replayable = recorder.pure
         self._calls, self._variable = self._fold(recorder.calls)
         self._constants = {k: v for k, v in recorder.tensors.items() if k not in self._variable}
-        self._device = next(iter(inputs.values())).device
-        self._replays: dict[tuple[str, ...], Step] = {}
+        self._replays: dict[tuple[str, ...], Callable[..., tuple[Tensor, ...]]] = {}
 
     def __call__(self, inputs: Values, names: tuple[str, ...]) -> Values:
         """Return the named outputs, which must not be changed in place."""
         if names not in self._replays:
-            self._replays[names] = captured(self._compile(names), self._device, warmup=WARMUP)
+            self._replays[names] = self._compile(names)
         with torch.no_grad():
             found = self._replays[names](*(_packed(inputs[name], False) for name in self._inputs))
-        return dict(zip(names, found, strict=True))  # type: ignore[arg-type]
+        return dict(zip(names, found, strict=True))
 
     def cost(self, names: Collection[str]) -> Cost:
         costs = [Cost(0, 0, 0)] + [call.cost for call in self._needed(names)]
@@ -134,7 +130,7 @@ class Tape:
                 calls.append(call)
         return calls[::-1]
 
-    def _compile(self, names: tuple[str, ...]) -> Step:
+    def _compile(self, names: tuple[str, ...]) -> Callable[..., tuple[Tensor, ...]]:
         """Write the calls out as a Python function, which drops each tensor after its last use."""
         scope: dict[str, Any] = {"view": torch.as_strided}
         layouts = {ref.storage: ref.layout for ref in self._inputs.values()}
