@@ -93,6 +93,7 @@ CLAIMS = {
     "T3": "The GHK weight is an unbiased estimate of a box's mass",
     "T4": "That weight is exact, if every cell is a point or a gap",
     "T5": "A mixture given its context is a mixture of regressions",
+    "T6": "A mixture's draws have its moments, also after a linear map",
     "K1": "A metric's four operations are those of one matrix",
     "K2": "Leapfrog is reversible, keeps volume, and is of second order",
     "K3": "The Metropolis step gives detailed balance",

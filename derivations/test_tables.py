@@ -12,7 +12,7 @@ from scipy import stats
 
 import probgen
 from probgen.maths import ghk
-from probgen.maths.mixture import Components, Experts
+from probgen.maths.mixture import Components, EigenMixture, Experts
 from probgen.maths.region import Region
 
 claim, unmet = pytest.mark.claim, pytest.mark.unmet
@@ -140,3 +140,29 @@ def test_an_ensemble_given_a_context_is_the_mean_of_its_members_conditionals(rng
     assert law.components().log_prob(x[:, None])[:, 0].exp().numpy() == pytest.approx(
         exact, rel=1e-9
     )
+
+
+@claim("T6")
+@given(seeds, st.integers(1, 4))
+def test_exact_noise_gives_each_component_its_weight_and_its_moments(rng, k):
+    weights, means, covariances = mixture = random_mixture(rng, k, 3)
+    law = EigenMixture.of(*map(torch.tensor, mixture))
+    assert law.components().weights.numpy() == pytest.approx(weights, rel=1e-9)
+    rows = law._replace(log_weights=law.log_weights.expand(2, 1, -1))  # As given contexts.
+    picked = rows.pick((torch.arange(100_000).double() + 0.5) / 100_000)[1]
+    assert picked.bincount(minlength=k).numpy() / 100_000 == pytest.approx(weights, abs=2e-5)
+    noise = torch.cat([torch.eye(3), -torch.eye(3)]).double() * 3**0.5
+    for i in range(k):
+        x = law.point(torch.full((6,), i), noise).numpy()
+        assert x.mean(0) == pytest.approx(means[i], abs=1e-9)
+        assert np.cov(x.T, ddof=0) == pytest.approx(covariances[i], abs=1e-9)
+
+
+@claim("T6")
+@given(seeds)
+def test_a_linear_map_changes_the_density_by_its_determinant(rng):
+    mixture, x, shift = random_mixture(rng, 2, 3), rng.normal(size=(2, 4, 3)), rng.normal(size=3)
+    matrix = np.eye(3) + np.triu(rng.uniform(0, 1, (3, 3)))
+    law = Components(*map(torch.tensor, mixture)).mapped(torch.tensor(matrix), torch.tensor(shift))
+    found = law.definite().log_prob(torch.tensor(x @ matrix + shift)).exp().numpy()
+    assert found * np.linalg.det(matrix) == pytest.approx(density(mixture, x), rel=1e-9)
