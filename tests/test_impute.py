@@ -176,3 +176,14 @@ def test_a_mixtures_mass_in_a_box():
     ours = log_weights[0, :, None].exp() * torch.cat([x[0], x[0, :, :1] ** 0], 1)
     theirs = inside * torch.cat([rows, rows[:, :1] ** 0], 1)
     assert_mean(ours, theirs.mean(0), slack=5 * theirs.std(0) / len(rows) ** 0.5)
+
+
+def test_a_label_that_decides_another_does_so_in_imputations_too():
+    kind = torch.randint(3, (340,)).numpy()
+    frame = pd.DataFrame(torch.randn(340, 3).numpy() + 2 * kind[:, None], columns=[*"abc"]).round(1)
+    frame = frame.assign(
+        kind=[["x", "y", "z"][k] for k in kind], home=[["p", "q", "p"][k] for k in kind]
+    )
+    fit(model := probgen.DDPM.from_data(frame), frame, steps=20)
+    row = frame[:1].map(lambda _: None).assign(kind="y")
+    assert (pd.concat(model.impute(row, draws=400)).home == "q").mean() > 0.97

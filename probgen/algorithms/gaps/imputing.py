@@ -158,7 +158,9 @@ class _Points:
 
     def __init__(self, chain: DiffusionChain, x: Tensor, context: Tensor | None) -> None:
         self.chain, self.proposal = chain, MixtureProposal(chain, context)
-        self.flow = Flow(chain, max(2, chain.space.units.dim))
+        self.flow, self.base_flow = (
+            Flow(chain, max(2, chain.space.units.dim), alone=v) for v in (False, True)
+        )
         # Rows with nothing given, so that what is decided depends on no row of the user's.
         blank = x.new_full((PILOT, x.shape[1]), math.nan)
         some = torch.arange(PILOT, device="cpu") * len(x) // PILOT
@@ -190,7 +192,12 @@ class _Points:
         """Return the flow's log density, or the log of an unbiased estimate of the chain's."""
         chain = self.chain
         if chain.flows:
-            return self.flow.quickly(x, context, WEIGHING_CALLS)
+            found = self.flow.quickly(x, context, WEIGHING_CALLS)
+            if not chain.base.fitted:
+                return found
+            # So few calls miss a sharp mixture by nats, and by as much without the network.
+            exact = chain.base.law(context).log_prob(x.double())
+            return found + exact - self.base_flow.quickly(x, context, WEIGHING_CALLS)
         z, total = None, x.new_zeros(len(x), dtype=torch.float64)
         for level in range(chain.depth, 0, -1):
             p = chain.p_top() if z is None else chain.p_level(level, z, context)

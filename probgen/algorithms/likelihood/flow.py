@@ -33,11 +33,11 @@ def log_density(
 
 
 class Flow:
-    """Solves for the log density of internal rows."""
+    """Solves for the log density of internal rows: the model's, or its base mixture's `alone`."""
 
-    def __init__(self, chain: DiffusionChain, samples: int | None) -> None:
+    def __init__(self, chain: DiffusionChain, samples: int | None, *, alone: bool = False) -> None:
         probes = PROBES if samples is None else check_int("samples", samples, 2)
-        self.checked = False
+        self.checked = self.alone = alone
         self.chain, self.probes, self.dim = chain, probes, chain.space.units.dim
         self.exact, self.moves = self.dim <= probes, dict[int, list[solvers.Move]]()
         free = chain.space.units.free
@@ -112,7 +112,10 @@ class Flow:
         """
         with torch.enable_grad():
             x = x.detach().requires_grad_()
-            output, _ = self.chain.outputs(x, move.t, context, move.at)
+            if self.alone:
+                output = self.chain.base.law(context, x.dtype).denoise(x, move.at)
+            else:
+                output, _ = self.chain.outputs(x, move.t, context, move.at)
             velocity = estimate(self.chain, move, x, output) + 0 * x  # It may not depend on x.
 
         def along(probe: Tensor) -> Tensor:
