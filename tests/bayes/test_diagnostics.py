@@ -63,7 +63,8 @@ def test_the_reported_figures_are_arvizs_worst():
     assert (
         400
         <= facts["ess_tail"]
-        <= az.ess(idata, method="tail", prob=(0.05, 0.95)).to_dataset().min().to_array().min() + 1
+        <= az.ess(idata, method="tail", prob=(0.05, 0.95)).to_dataset().min().to_dataarray().min()
+        + 1
     )
 
 
