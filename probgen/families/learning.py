@@ -88,7 +88,7 @@ def learn(
         for turn, family in enumerate(networks := contest.networks()):
             seconds = TRAINING_SHARE * (deadline - time.monotonic()) / (len(networks) - turn)
             if (seconds > needed or not contest.candidates) and not contest.interrupted:
-                contest.enter_network(family, max(seconds, 1e-3), device, progress)
+                contest.enter_network(family, seconds, device, progress)
             else:
                 contest.skipped.append(family.family)
         name = contest.winner()
@@ -148,7 +148,10 @@ class _Contest:
     ) -> None:
         started, model = time.monotonic(), self.plan.build(family)
         preparing.set_up(model, self.data, self.context)
-        leader = max(map(self._mean, self.candidates.values()), default=-math.inf)
+        means = {
+            name: self._over(c.scores)[0] for name, c in self.candidates.items() if not c.dropped
+        }
+        leader = max(means.values(), default=-math.inf)
 
         def hopeless(history: History) -> bool:
             if not self.tabular or history.steps < max(MIN_STEPS, self.source.rows / ROWS_PER_STEP):
@@ -157,7 +160,7 @@ class _Contest:
             earlier = min((v for step, v in checks if 2 * step <= history.steps), default=math.inf)
             best = min(history.validation_loss)
             # A diffusion's bound is loose, but at its first check it is just the mixture.
-            zero = self._mean(self.candidates["Mixture"]) + history.validation_loss[0]
+            zero = means["Mixture"] + history.validation_loss[0]
             score = (zero if model.tabular else 0) - best
             return (
                 score + DOUBLINGS * (earlier - best) < leader + MARGIN * model.space.units.dim**0.5
@@ -200,19 +203,10 @@ class _Contest:
         return best
 
     def table(self, winner: str) -> DataFrame:
-        """A candidate that was scored on fewer rows goes by its difference from the first."""
-        first = next(iter(self.candidates.values())).scores
-        gaussian = self.candidates["Gaussian"].scores if self.tabular else first * math.nan
+        gaussian = self.candidates["Gaussian"].scores if self.tabular else math.nan
         rows: dict[str, list[Any]] = {}
         for name, (_, scores, _, note) in self.candidates.items():
-            row: list[Any] = []
-            for zero in (0 * first, gaussian):
-                if len(scores) == len(first):
-                    row += _estimate(self.held, scores - zero)
-                    continue
-                mean, error = _estimate(self.held, first - zero)
-                gain, spread = _estimate(self.held, scores - first[: len(scores)])
-                row += [mean + gain, math.hypot(error, spread)]
+            row = (*self._over(scores), *self._over(scores, gaussian))
             rows[name] = [*row, "; ".join(filter(None, ["chosen" * (name == winner), note]))]
         columns = ["log_likelihood", "stderr", "over_gaussian", "over_gaussian_stderr", "note"]
         if max(row[0] for row in rows.values()) > rows[winner][0]:
@@ -228,10 +222,17 @@ class _Contest:
         some = slice(rows)
         return model.log_likelihood(self.held.x[some], take(self.given, some)).value.double().cpu()
 
-    def _mean(self, candidate: Candidate) -> float:
+    def _over(self, scores: Tensor, zero: Tensor | float = 0) -> tuple[float, float]:
+        """Return the mean gain over some other scores, and its error.
+
+        A candidate that was scored on fewer rows goes by its difference from the first.
+        """
         first = next(iter(self.candidates.values())).scores
-        gain = _estimate(self.held, candidate.scores - first[: len(candidate.scores)])[0]
-        return -math.inf if candidate.dropped else _estimate(self.held, first)[0] + gain
+        if len(scores) == len(first):
+            return _estimate(self.held, scores - zero)
+        mean, error = _estimate(self.held, first - zero)
+        gain, spread = _estimate(self.held, scores - first[: len(scores)])
+        return mean + gain, math.hypot(error, spread)
 
 
 def _weighted_rows(data: Any, context: Any, weights: Any, groups: Any) -> tuple[Any, ...]:

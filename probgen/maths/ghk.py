@@ -74,7 +74,7 @@ def _draw(law: Components, region: Region, draws: int) -> Draws:
     every = torch.arange(priors.shape[1], device=lower.device).expand(len(region), -1)
     pilot = in_turn(every, _roughly)[1]
     chances = pilot.softmax(1)
-    if not (region.point | region.missing).all():
+    if not region.exact.all():
         chances = torch.lerp(chances, (pilot / 4).softmax(1), DEFENCE)
     component = torch.multinomial(chances.nan_to_num(1), draws, replacement=True)
     x, log_weights = in_turn(component, _exactly)

@@ -46,6 +46,11 @@ class Region:
     def missing(self) -> Tensor:
         return (self.lower == -math.inf) & (self.upper == math.inf)
 
+    @property
+    def exact(self) -> Tensor:
+        """Marks the cells that are points or missing, where a Gaussian has closed forms."""
+        return self.point | self.missing
+
     def log_prob(self, likelihood: Likelihood, loc: Tensor, log_scale: Tensor) -> Tensor:
         """Return each cell's log density or log mass. Only a Gaussian's can be an interval."""
         point = self.point

@@ -102,12 +102,12 @@ class ContextSpace(nn.Module):
         return given
 
     def _tensor(self, context: Any) -> Tensor:
-        if self.table is None and self.columns and isinstance(context, Mapping):
+        if self.table is not None and not isinstance(context, Tensor):
+            found = _features(self.table, _frame(context, self.table.names))
+        elif self.columns and isinstance(context, Mapping):
             found = as_tensor(_frame(context, self.columns), "context", self.columns)
-            return found[0] if len(found) == 1 else found
-        if self.table is None or isinstance(context, Tensor):
+        else:
             return as_tensor(context, "context", self.columns)
-        found = _features(self.table, _frame(context, self.table.names))
         return found[0] if len(found) == 1 else found
 
     @property

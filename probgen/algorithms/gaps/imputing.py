@@ -89,7 +89,7 @@ def from_mixture(chain: Chain, x: Tensor, context: Tensor | None, draws: int) ->
     proposal = MixtureProposal(chain, context)
 
     def method(x: Tensor, context: Tensor | None, draws: int) -> tuple[Tensor, Tensor]:
-        points = proposal(x, context, draws).x
+        points = proposal.sample(x, context, draws)
         order = torch.rand(points.shape[:2], device=x.device).argsort(1)  # Resampling sorts them.
         points = points.take_along_dim(order[..., None], 1)
         return chain.space.to_data(points), x.new_full((len(x),), math.inf)
@@ -171,7 +171,10 @@ class _Points:
 
     def __call__(self, x: Tensor, context: Tensor | None, draws: int) -> tuple[Tensor, Tensor]:
         if self.mismatch < NEGLIGIBLE:
-            points, effective = self.proposal(x, context, draws).x, x.new_full((len(x),), math.inf)
+            points, effective = (
+                self.proposal.sample(x, context, draws),
+                x.new_full((len(x),), math.inf),
+            )
         else:
             points, effective = _resampled(
                 lambda rows, n: self._weighed(x[rows], take(context, rows), n),

@@ -13,6 +13,7 @@ from probgen.chains.base_mixture import BaseMixture
 from probgen.chains.chain import Chain
 from probgen.chains.diffusion import DiffusionChain
 from probgen.maths import ghk
+from probgen.maths.mixture import Components
 from probgen.maths.region import Region
 from probgen.maths.weights import log_mean, resample
 from probgen.seeding import seeded
@@ -66,21 +67,35 @@ class MixtureProposal:
         self.base = chain.base if chain.base.fitted else self._fitted(context)
 
     def __call__(self, x: Tensor, context: Tensor | None, n: int) -> Points:
-        space, units = self.chain.space, self.chain.space.units
-        region, law = space.region(x), self.base.warped_law(context, units)
-        exact = bool((region.point | region.missing).all())
+        law = self.base.warped_law(context, self.chain.space.units)
+        points, log_mass, variance = self._draw(law, x, n)
+        offset = log_mass - law.log_prob(points)
+        jacobian = torch.as_tensor(
+            self.chain.space.log_jacobian(x), dtype=offset.dtype, device=x.device
+        )
+        return Points(self._internal(points), offset + jacobian[..., None], variance)
+
+    def sample(self, x: Tensor, context: Tensor | None, n: int) -> Tensor:
+        """Return just the points, without the work of their offsets."""
+        law = self.base.warped_law(context, self.chain.space.units)
+        return self._internal(self._draw(law, x, n)[0])
+
+    def _draw(self, law: Components, x: Tensor, n: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Return warped points of the free cells, each box's log mass, and its variance."""
+        region = self.chain.space.region(x)
+        exact = bool(region.exact.all())
         size = n if exact else max(4 * n, MIN_CANDIDATES)
         points, log_weights, _ = ghk.draw(law, Region(region.planes[..., self.free]), size)
         log_mass = log_mean(log_weights)[:, None]
         variance = (log_weights - log_mass).exp().var(1, correction=int(size > 1)) / size
         if not exact:
             points = points.take_along_dim(resample(log_weights, n)[..., None], 1)
-        # A mixture is its own proposal, and needs no weights.
-        offset = log_mass - (0 if self.chain.fits_by_em else law.log_prob(points))
-        warped = points.new_zeros(len(x), n, len(self.free))
+        return points, log_mass, variance
+
+    def _internal(self, points: Tensor) -> Tensor:
+        warped = points.new_zeros(*points.shape[:2], len(self.free))
         warped[..., self.free] = points
-        jacobian = torch.as_tensor(space.log_jacobian(x), dtype=offset.dtype, device=x.device)
-        return Points(units.whitened(warped), offset + jacobian[..., None], variance)
+        return self.chain.space.units.whitened(warped)
 
     def _fitted(self, context: Tensor | None) -> BaseMixture:
         chain: Any = self.chain

@@ -41,7 +41,7 @@ def log_likelihood(
                 if draws > 1:
                     error[rows] = (found.log_weights - value[rows, None]).exp().std(1) / draws**0.5
 
-        points, exact = boxes.point.all(1), (boxes.point | boxes.missing).all(1)
+        points, exact = boxes.point.all(1), boxes.exact.all(1)
         if points.any():
             joint = law.of_rows(points).log_joint(boxes.middle[points])
             value[points], posterior[points] = joint.logsumexp(1), joint.softmax(1)

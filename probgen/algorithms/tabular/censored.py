@@ -96,7 +96,7 @@ def _converge(
 ) -> tuple[Ensemble, Sample]:
     """Take rounds until the likelihood stops rising."""
     whole, dim = boxes.point.all(1), boxes.point.shape[1]
-    exact = bool((boxes.point | boxes.missing).all())
+    exact = bool(boxes.exact.all())
     if whole.all() or (exact and ensemble.gain < MIN_GAIN):  # Exact EM has found the Gaussian.
         return ensemble, sample
     boxes, values, scores = boxes[~whole], list[float](), torch.zeros_like(sample.weights)

@@ -17,7 +17,7 @@ from probgen.space.context import ContextSpace
 from probgen.space.rows import RowSpace
 
 MAX_COLUMNS = 256
-MIN_ROWS = 5
+MIN_ROWS = censored.MIN_ROWS
 MAX_ROWS = 100_000
 MAX_REGRESSED, MAX_WITH_GAPS = 5000, 10_000_000  # Rows, and rows times columns squared.
 MAX_SCREENED = 1 << 22  # Cells, for wild ones.
@@ -51,7 +51,7 @@ def shape_units(chain: Chain, sample: Sample, held_out: Tensor) -> None:
     if stride > 1:
         ends = [every.nan_to_num(-math.inf).argmax(0), every.nan_to_num(math.inf).argmin(0)]
         every = torch.cat([every[::stride], every[torch.cat(ends).unique()]])
-    tame = warps.taming(_prepared(chain, every).masked_fill(every.isnan().cpu(), torch.nan))
+    tame = warps.taming(_prepared(chain, every))
     units.reshape(tame)
     if not (chain.tabular or chain.space.codes):  # That is all for a VAE of plain numbers.
         return
@@ -103,7 +103,7 @@ def fit_base(
     given = chain.contexts.encode(take(context, order), chain.like)
     given = None if given is None else given[:, : chain.base.given].cpu().double()
     # Before whitening, which has seen these rows and so would mislead the cross-validation.
-    points = _prepared(chain, x).masked_fill(x.isnan().cpu(), torch.nan)[:, free]
+    points = _prepared(chain, x)[:, free]
     boxes = Region(space.region(x).planes.cpu()[..., free])
     ensemble = censored.fit(
         sample.having(points),
@@ -125,8 +125,10 @@ def wants_gaussian(chain: Chain) -> bool:
 
 def fit_gaussian(chain: Chain, sample: Sample, context: Tensor | None) -> LinearGaussian:
     """Fit the Gaussian of the free cells, in warped coordinates."""
-    rows, given = _prepared(chain, sample.x), chain.contexts.encode(context, chain.like)
-    rows = rows.masked_fill(sample.x.isnan().cpu(), torch.nan)[:, _free(chain)]
+    rows, given = (
+        _prepared(chain, sample.x)[:, _free(chain)],
+        chain.contexts.encode(context, chain.like),
+    )
     return regression.fit(sample.having(rows), rows[:, :0] if given is None else given.to(rows))
 
 
@@ -148,7 +150,8 @@ def _prepared(chain: Chain, x: Tensor, label_share: float = LABEL_SHARE) -> Tens
     """Return the rows, warped and on the CPU, at fixed random points of their intervals."""
     rows, generator = x.detach().to(chain.like.device), torch.Generator().manual_seed(1)
     u = torch.rand(rows.shape, dtype=torch.float64, generator=generator, device="cpu")
-    return chain.space.units.warped(chain.space.coded(rows, u.to(rows.device), label_share)).cpu()
+    warped = chain.space.units.warped(chain.space.coded(rows, u.to(rows.device), label_share))
+    return warped.masked_fill(rows.isnan(), math.nan).cpu()
 
 
 def _free(chain: Chain) -> Tensor:
