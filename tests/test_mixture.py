@@ -243,3 +243,9 @@ def test_rows_of_no_weight_leave_no_trace_in_the_draws(way):
         probgen.learn(x, weights=weights, progress=False) if learned else fitted(x, weights=weights)
     )
     assert model.sample(20_000).std(0).tolist() == pytest.approx([1, 1], abs=0.15)
+
+
+def test_a_component_gives_no_variance_of_independent_cells(model):
+    site = pyro.poutine.trace(model.model).get_trace().nodes["x"]
+    with pytest.raises(NotImplementedError, match="dependent"):
+        _ = site["fn"].variance

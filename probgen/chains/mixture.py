@@ -103,6 +103,10 @@ class _Component(Observation):
         centre = law.point(k, law.axes.new_zeros(space.shape))
         super().__init__(space, centre, centre.new_zeros(()))
 
+    @property
+    def variance(self) -> Tensor:
+        raise NotImplementedError("A component's cells are dependent. Take the variance of draws.")
+
     def expand(self, batch_shape: Any, _instance: Any = None) -> Any:
         expanded = _Component(self.space, self.law, self.k.expand(batch_shape))
         expanded.u = self.u
