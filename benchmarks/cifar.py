@@ -11,7 +11,7 @@ import torch
 from sklearn.datasets import load_sample_images
 
 import probgen
-from probgen.algorithms.multistep import COARSE_NOISE
+from probgen.tasks.multistep import COARSE_NOISE
 
 NAME = "google/ddpm-cifar10-32"
 

@@ -30,11 +30,11 @@ from derivations.cases import (
 from derivations.compare import apart, close, constant_noise, floats, mean_is, tensor
 from derivations.oracles import best_shift, data_mean, mp, rounded_gaussian
 from probgen import DDPM, Schedule
-from probgen.algorithms.likelihood import step_plans
-from probgen.algorithms.training.denoising import STRATA, StepObjective
 from probgen.seeding import seeded
+from probgen.tasks.scoring import step_plans
 from probgen.testing import GaussianMixture
 from probgen.testing.strategies import betas, quiet_schedule, reals, scales, schedules, tensors
+from probgen.training.denoising import STRATA, StepObjective
 
 STANDARD = GaussianMixture([1], [[0]], [[[1]]])
 

@@ -14,10 +14,10 @@ from derivations.cases import claim, diffusions, exact_draws, ordinary_betas, to
 from derivations.compare import close, constant_noise, floats, mean_is, tensor
 from derivations.oracles import mp
 from probgen import DDPM, Schedule
-from probgen.algorithms.training.denoising import StepObjective
 from probgen.seeding import seeded
 from probgen.testing import GaussianMixture
 from probgen.testing.strategies import gaussian_mixtures, reals, scales, tensors
+from probgen.training.denoising import StepObjective
 
 PREDICTIONS = st.sampled_from(["noise", "data", "velocity"])
 SCHEDULE = Schedule.cosine()

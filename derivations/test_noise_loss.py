@@ -25,7 +25,6 @@ from derivations.cases import (
 from derivations.compare import DRAWS, PARTICLES, apart, close, floats, mean_is, tensor
 from derivations.oracles import best_shift, data_mean, mp
 from probgen import DDPM
-from probgen.algorithms.training.denoising import StepObjective
 from probgen.maths.mixture import Components
 from probgen.seeding import seeded
 from probgen.testing import GaussianMixture
@@ -37,6 +36,7 @@ from probgen.testing.strategies import (
     scales,
     tensors,
 )
+from probgen.training.denoising import StepObjective
 
 PREDICTIONS = st.sampled_from(["noise", "data", "velocity"])
 

@@ -9,10 +9,10 @@ import torch
 from click.testing import CliRunner
 
 import probgen
-from probgen.algorithms import files
-from probgen.algorithms.training import checkpoint
-from probgen.algorithms.training.run import Run
 from probgen.cli.commands import main
+from probgen.storage import files
+from probgen.training import checkpoint
+from probgen.training.run import Run
 from tests.helpers import FAMILIES, fit, mixed_frame, weights
 
 
@@ -82,7 +82,7 @@ def test_another_runs_checkpoint_is_refused_and_kept(change, message, tmp_path):
 
 
 COMMAND = """
-from probgen.algorithms.training import checkpoint
+from probgen.training import checkpoint
 from probgen.cli.commands import main
 checkpoint.SECONDS_BETWEEN, checkpoint.MAX_TIME_SHARE = 0.02, 0.5  # So that kills hit saves too.
 main()

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import probgen
-from probgen.algorithms import graphs
+from probgen.runtime import graphs
 from tests.helpers import FAMILIES, fit, linear_vae, needs_cuda, small, weights
 from tests.steps import FITS, SAMPLERS
 

@@ -12,9 +12,9 @@ import torch
 from torch.utils.data import DataLoader
 
 import probgen
-from probgen.algorithms.training import checkpoint
-from probgen.algorithms.training.optimizer import Optimizer
 from probgen.cli.commands import main
+from probgen.training import checkpoint
+from probgen.training.optimizer import Optimizer
 from tests.helpers import fit, mixed_frame, weights
 
 X = 5 + torch.randn(200, 3, generator=torch.Generator().manual_seed(0)).exp()

@@ -16,7 +16,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import probgen
-from probgen.space.table import Table
+from probgen.data.table import Table
 from tests.helpers import fit, small
 
 ROWS = 24

@@ -15,8 +15,8 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import probgen
-from probgen.algorithms import files, migrations
-from probgen.families.loading import describe
+from probgen.api.loading import describe
+from probgen.storage import files, migrations
 from tests import released
 from tests.helpers import FAMILIES, fit, small, weights
 

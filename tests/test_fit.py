@@ -10,8 +10,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
 import probgen
-from probgen.algorithms.devices import has_bfloat16
-from probgen.algorithms.training import sources
+from probgen.runtime.devices import has_bfloat16
+from probgen.training import sources
 from tests.helpers import FAMILIES, Slope, assert_mean, fit, small, weights
 from tests.oracles import chain_covariance, linear_chain_elbo, linear_reverse, regress
 

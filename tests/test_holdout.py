@@ -11,10 +11,10 @@ from scipy import optimize, stats
 from torch.utils.data import DataLoader
 
 import probgen
-from probgen.algorithms.tabular import em
-from probgen.algorithms.tabular.sample import Sample
-from probgen.algorithms.training.sources import ArraySource
 from probgen.cli.commands import main
+from probgen.tabular import em
+from probgen.tabular.sample import Sample
+from probgen.training.sources import ArraySource
 from tests.helpers import FAMILIES, fit, weights
 
 

@@ -10,10 +10,10 @@ from pyro.infer import Trace_ELBO
 from scipy import stats
 
 import probgen
-from probgen.algorithms.tabular import mixtures, stacking
 from probgen.maths import ghk, truncated
 from probgen.maths.mixture import Components
 from probgen.maths.region import Region
+from probgen.tabular import mixtures, stacking
 from probgen.testing import GaussianMixture, LinearGaussian
 from tests.helpers import FAMILIES, assert_mean, exact_denoiser, fit, small
 

@@ -8,9 +8,9 @@ from click.testing import CliRunner
 from scipy import stats
 
 import probgen
-from probgen.algorithms.training.run import Run
+from probgen.api import learning
 from probgen.cli.commands import main
-from probgen.families import learning
+from probgen.training.run import Run
 from tests.helpers import mixed_frame
 
 
@@ -48,7 +48,7 @@ def test_networks_that_cannot_win_are_dropped_early_and_a_seed_repeats():
 
 
 def test_a_network_that_does_better_is_returned(monkeypatch):
-    monkeypatch.setattr("probgen.algorithms.tabular.stacking.SIZES", (1,))
+    monkeypatch.setattr("probgen.tabular.stacking.SIZES", (1,))
     monkeypatch.setattr(learning._Contest, "networks", lambda _: [probgen.VAE])
     a = torch.randn(3000)
     model = learn(torch.stack([a, a.square() + 0.1 * torch.randn(3000)], 1))

@@ -9,7 +9,7 @@ from scipy import special, stats
 
 import probgen
 from probgen import DDPM, VAE, HierarchicalVAE, Schedule
-from probgen.algorithms.likelihood.importance import pareto_k
+from probgen.tasks.scoring.latent import pareto_k
 from probgen.testing import GaussianMixture, LinearGaussian
 from tests.helpers import FAMILIES, assert_mean, fit, linear_vae, random_mixture, small
 

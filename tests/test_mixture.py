@@ -14,7 +14,7 @@ from pyro.infer.autoguide import AutoNormal
 from scipy import stats
 
 import probgen
-from probgen.algorithms.tabular import censored
+from probgen.tabular import censored
 from tests.helpers import assert_mean, fit, mixed_frame
 
 WEIGHTS = torch.tensor([0.7, 0.3]).double()

@@ -49,7 +49,7 @@ def test_new_values_score_low_but_finite_and_stay_as_they_are(family):
 
 
 def test_the_masses_still_sum_to_one(monkeypatch):
-    monkeypatch.setattr("probgen.space.novelty.CHANCE", 0.1)
+    monkeypatch.setattr("probgen.data.novelty.CHANCE", 0.1)
     model = trained("Mixture", people()[["town"]])
     with pytest.warns(UserWarning, match="a new label"):
         masses = model.log_likelihood(pd.DataFrame({"town": [*"abc"]}), samples=20_000).value.exp()

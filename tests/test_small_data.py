@@ -6,8 +6,8 @@ import torch
 from scipy import stats
 
 import probgen
-from probgen.algorithms.training import holdout
 from probgen.maths.gaussian import LinearGaussian
+from probgen.training import holdout
 from tests.helpers import FAMILIES, fit
 
 # Rows, columns, covariates, and copies of each row.

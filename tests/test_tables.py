@@ -10,7 +10,7 @@ import torch
 from pyro.infer import Trace_ELBO
 
 import probgen
-from probgen.space.table import Table
+from probgen.data.table import Table
 from tests.helpers import FAMILIES, assert_mean, fit, mixed_frame, small
 
 FRAME = mixed_frame()

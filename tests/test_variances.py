@@ -8,8 +8,8 @@ from scipy import stats
 
 import probgen
 from probgen import DDPM, Schedule
-from probgen.algorithms.training.denoising import StepObjective
 from probgen.testing import GaussianMixture
+from probgen.training.denoising import StepObjective
 from tests.helpers import assert_mean, fit, small
 
 NARROW = GaussianMixture([1], [[0.5]], [[[0.1]]])

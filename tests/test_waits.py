@@ -7,7 +7,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from probgen.algorithms.training.step import Step
+from probgen.training.step import Step
 from tests.helpers import fit
 from tests.steps import FITS, SAMPLERS
 

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from scipy import fft, special
 
-from probgen.algorithms.chunks import pieces
 from probgen.bayes.model.tape import Values
+from probgen.runtime.chunks import pieces
 
 MAX_R_HAT = 1.01
 MIN_ESS = 400  # In all, and

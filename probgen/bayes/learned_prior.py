@@ -13,8 +13,8 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import effectful
 from torch import Tensor
 
-from probgen.algorithms.sampling import Sampler
 from probgen.chains.chain import Chain
+from probgen.tasks.sampling import Sampler
 
 # Maps noise, and a context in its own units, to rows.
 Map = Callable[[Tensor, Tensor | None], Tensor]

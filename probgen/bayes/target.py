@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from probgen.algorithms.chunks import pieces
 from probgen.bayes.kernels.state import State
 from probgen.bayes.model.batching import Batcher
 from probgen.bayes.model.joint import Joint
@@ -17,6 +16,7 @@ from probgen.bayes.model.sites import is_out_of_memory
 from probgen.bayes.model.structure import Groups
 from probgen.bayes.model.summation import Summation
 from probgen.bayes.model.tape import BelowAutograd, Tape, Values, aten, speedup
+from probgen.runtime.chunks import pieces
 
 MAX_BYTES = 1 << 27  # Held at once, for a backward pass.
 GPU_MEMORY_SHARE = 1 / 32  # The same on a GPU.

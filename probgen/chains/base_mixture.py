@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from probgen.data.units import Units
 from probgen.maths.mixture import Components, EigenMixture, Experts
 from probgen.maths.precision import KeepsPrecision
-from probgen.space.units import Units
 
 
 class BaseMixture(KeepsPrecision):

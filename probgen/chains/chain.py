@@ -28,10 +28,10 @@ from probgen.chains.base_mixture import BaseMixture
 from probgen.chains.mapping import mappable
 from probgen.chains.observation import Observation
 from probgen.checks import check_int, positive
+from probgen.data.context import ContextSpace
+from probgen.data.rows import RowSpace
 from probgen.maths.gaussian import LinearGaussian
 from probgen.maths.precision import without_tf32
-from probgen.space.context import ContextSpace
-from probgen.space.rows import RowSpace
 
 
 class Batch(NamedTuple):

@@ -22,14 +22,14 @@ from probgen.chains.base_mixture import BaseMixture
 from probgen.chains.chain import Batch, Chain, weighted
 from probgen.chains.latents import WithoutKL, normal
 from probgen.chains.observation import Observation, log_likelihood
+from probgen.data.context import ContextSpace
+from probgen.data.rows import RowSpace
 from probgen.maths import gaussian
 from probgen.maths.prediction import Blend, Reverse
 from probgen.maths.schedule import WARN_ALPHA_BAR, Schedule
 from probgen.maths.step_table import AtStep, StepTable
 from probgen.maths.tensors import sum_cells
 from probgen.networks.calling import Network, call
-from probgen.space.context import ContextSpace
-from probgen.space.rows import RowSpace
 
 BETAS = "schedule.betas"
 # A network that has seen this many levels of noise can be trusted between them.

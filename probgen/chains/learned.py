@@ -16,13 +16,13 @@ from torch import Tensor, nn
 from probgen.chains.chain import Chain
 from probgen.chains.latents import normal
 from probgen.chains.observation import Observation, log_likelihood
+from probgen.data.context import ContextSpace
+from probgen.data.rows import RowSpace
 from probgen.maths import gaussian
 from probgen.maths.likelihoods import Gaussian
 from probgen.maths.region import Cells, middle
 from probgen.networks.calling import Network, call
 from probgen.networks.mlp import MLPDecoder, MLPGaussian, zeroed
-from probgen.space.context import ContextSpace
-from probgen.space.rows import RowSpace
 
 MIN_NOISE = 1e-5  # The least variance of a factor model's cell that float32 networks resolve.
 

@@ -11,10 +11,10 @@ from torch.distributions import constraints
 from probgen.chains.base_mixture import BaseMixture
 from probgen.chains.chain import Chain
 from probgen.chains.observation import Observation
+from probgen.data.context import ContextSpace
+from probgen.data.rows import RowSpace
 from probgen.maths.likelihoods import LOG_ROOT_2PI
 from probgen.maths.mixture import EigenMixture
-from probgen.space.context import ContextSpace
-from probgen.space.rows import RowSpace
 
 
 class MixtureChain(Chain):

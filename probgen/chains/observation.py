@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from probgen.chains.mapping import mappable
+from probgen.data.rows import RowSpace
 from probgen.maths.region import Cells, Region
 from probgen.maths.tensors import sum_cells
-from probgen.space.rows import RowSpace
 
 NODES = 32
 

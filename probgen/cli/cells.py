@@ -6,7 +6,7 @@ from unicodedata import normalize
 
 import pandas as pd
 
-from probgen.space.parsing import key
+from probgen.data.parsing import key
 
 GAPS = frozenset(["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NaT", "NULL", "null"])
 # Among numbers, these are gaps too.

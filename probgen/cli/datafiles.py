@@ -11,11 +11,11 @@ lazy import pyarrow.parquet
 lazy from bs4 import UnicodeDammit
 lazy from openpyxl.utils.exceptions import IllegalCharacterError
 
-from probgen.algorithms import files
 from probgen.cli import cells, images, sheets
 from probgen.cli.sheets import Hints
-from probgen.space import dtypes
-from probgen.space.pictures import tiled
+from probgen.data import dtypes
+from probgen.data.pictures import tiled
+from probgen.storage import files
 
 TEXT = {".csv": ",", ".tsv": "\t", ".txt": "\t"}
 TABLES = (*TEXT, ".xlsx", ".parquet")

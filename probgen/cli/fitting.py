@@ -7,12 +7,12 @@ import click
 
 import probgen
 from probgen.cli import shared
-lazy from probgen.algorithms import files
-lazy from probgen.algorithms.distributed import join
+lazy from probgen.api.loading import describe
 lazy from probgen.cli.datafiles import SUFFIXES
-lazy from probgen.families.loading import describe
-lazy from probgen.space.arrays import select
-lazy from probgen.space.parsing import key
+lazy from probgen.data.arrays import select
+lazy from probgen.data.parsing import key
+lazy from probgen.runtime.distributed import join
+lazy from probgen.storage import files
 
 FAMILIES = {"mixture": "Mixture", "ddpm": "DDPM", "vae": "VAE", "hvae": "HierarchicalVAE"}
 

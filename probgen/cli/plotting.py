@@ -9,7 +9,7 @@ lazy import xarray
 
 from probgen.cli import shared
 lazy from probgen import plot as plots
-lazy from probgen.algorithms import files
+lazy from probgen.storage import files
 
 KINDS = ("history", "samples", "chain", "bound", "latents", "bands")
 PASSES = 100_000  # Of a row through the networks, in a typical plot.

@@ -7,14 +7,14 @@ from typing import Any, TypeVar
 import click
 
 lazy import probgen
-lazy from probgen.algorithms.devices import choose_device
-lazy from probgen.algorithms.distributed import join
-lazy from probgen.algorithms.files import check_writable
+lazy from probgen.api.base import Family
 lazy from probgen.cli import datafiles
 lazy from probgen.cli.datafiles import Contents
-lazy from probgen.families.base import Family
-lazy from probgen.space.columns import Column
-lazy from probgen.space.parsing import key
+lazy from probgen.data.columns import Column
+lazy from probgen.data.parsing import key
+lazy from probgen.runtime.devices import choose_device
+lazy from probgen.runtime.distributed import join
+lazy from probgen.storage.files import check_writable
 
 T = TypeVar("T")
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)

@@ -12,8 +12,8 @@ import numpy as np
 import pandas as pd
 
 from probgen.cli import cells
-from probgen.space.arrays import column_names
-from probgen.space.parsing import key
+from probgen.data.arrays import column_names
+from probgen.data.parsing import key
 
 PREVIEW = 500
 MAX_TITLE_LINES = 30

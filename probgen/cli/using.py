@@ -11,12 +11,12 @@ lazy import torch
 
 import probgen
 from probgen.cli import shared
+lazy from probgen.api.base import Family
 lazy from probgen.cli import datafiles
 lazy from probgen.cli.cells import tidied
-lazy from probgen.families.base import Family
-lazy from probgen.space.arrays import select
-lazy from probgen.space.parsing import key
-lazy from probgen.space.pictures import as_bytes
+lazy from probgen.data.arrays import select
+lazy from probgen.data.parsing import key
+lazy from probgen.data.pictures import as_bytes
 
 METHODS = {
     "exact": "Log-likelihood (exact)",

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from probgen.algorithms.chunks import take
-from probgen.families.base import Family
+from probgen.api.base import Family
+from probgen.runtime.chunks import take
 
 
 def axes(ax: Any, rows: int = 1, columns: int = 1, size: tuple[float, float] = (6, 4)) -> Any:

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from probgen.algorithms.training.history import History
-from probgen.families.base import Family
-from probgen.families.ddpm import DDPM
+from probgen.api.base import Family
+from probgen.api.ddpm import DDPM
 from probgen.plot.axes import axes, plain, some_rows
+from probgen.training.history import History
 
 
 def history(run: History | Family, *, ax: Any = None) -> Any:

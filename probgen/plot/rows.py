@@ -8,12 +8,12 @@ import torch
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
-from probgen.families.base import Family
-from probgen.families.ddpm import DDPM
+from probgen.api.base import Family
+from probgen.api.ddpm import DDPM
+from probgen.data.pictures import as_bytes, tiled
 from probgen.maths.solvers import even_steps
 from probgen.plot.axes import axes, plain, some_rows
 from probgen.seeding import seeded
-from probgen.space.pictures import as_bytes, tiled
 
 MAX_POINTS = 1000
 MAX_COLUMNS = 5

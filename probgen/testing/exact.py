@@ -7,15 +7,15 @@ import torch
 from pyro.distributions import MultivariateNormal, Normal
 from torch import Tensor
 
+from probgen.api.ddpm import DDPM
+from probgen.api.vae import VAE
 from probgen.checks import check_int, one_of, positive
-from probgen.families.ddpm import DDPM
-from probgen.families.vae import VAE
+from probgen.data.arrays import as_tensor, check_finite
 from probgen.maths.mixture import EigenMixture
 from probgen.maths.prediction import PREDICTIONS, blend
 from probgen.maths.schedule import Schedule
 from probgen.networks.calling import Network
 from probgen.seeding import seeded
-from probgen.space.arrays import as_tensor, check_finite
 
 
 class LinearGaussian:

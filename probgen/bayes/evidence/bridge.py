@@ -12,7 +12,6 @@ import torch
 from scipy.optimize import brentq
 from torch import Tensor
 
-from probgen.algorithms.chunks import pieces
 from probgen.bayes.diagnostics import effective_size
 from probgen.bayes.evidence.allowance import AIM, Allowance, LogEvidence
 from probgen.bayes.kernels import metric as metrics
@@ -20,6 +19,7 @@ from probgen.bayes.kernels import proposal
 from probgen.bayes.kernels.state import State
 from probgen.bayes.target import Target
 from probgen.maths.likelihoods import LOG_ROOT_2PI
+from probgen.runtime.chunks import pieces
 
 MAX_MIXTURE_DIM, MIN_METRIC_DIM = 64, 12
 COMPONENTS = 8

@@ -12,14 +12,14 @@ from pyro.infer import MCMC
 from pyro.infer.autoguide import AutoLaplaceApproximation
 from torch import Tensor
 
-from probgen.algorithms.likelihood.estimate import BAD_K
-from probgen.algorithms.likelihood.importance import summary
 from probgen.bayes.export import container, enumerated, groups
 from probgen.bayes.export.simulation import batcher_of, simulate
 from probgen.bayes.model.program import Program, seeded_program
 from probgen.bayes.model.sites import Site
 from probgen.bayes.model.tape import Values
 from probgen.checks import check_int
+from probgen.tasks.scoring.estimate import BAD_K
+from probgen.tasks.scoring.latent import summary
 
 
 def to_arviz(

@@ -7,8 +7,8 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from probgen.algorithms.chunks import pieces
 from probgen.maths.likelihoods import LOG_ROOT_2PI
+from probgen.runtime.chunks import pieces
 
 MAX_ROWS = 3000
 MAX_CELLS = 1 << 19  # In the work on one chunk of groups.

@@ -13,11 +13,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from probgen.algorithms.chunks import pieces
 from probgen.bayes.model.branches import Fork, Unanimous
 from probgen.bayes.model.rewrites import rewritten
 from probgen.bayes.model.sites import is_out_of_memory
 from probgen.bayes.model.tape import Values
+from probgen.runtime.chunks import pieces
 
 Function = Callable[[Values], Values]
 

@@ -1,1 +1,0 @@
-"""Functions of a chain: training, sampling, the bound, and files on disk."""

@@ -1,1 +1,0 @@
-"""Rows with missing cells, and cells that are intervals: training, scoring and imputing."""

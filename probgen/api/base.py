@@ -1,0 +1,220 @@
+"""What every public model can do."""
+
+import logging
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from functools import wraps
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+lazy from pandas import DataFrame
+
+from probgen.api.blueprint import Blueprint
+from probgen.bayes import learned_prior
+from probgen.chains.chain import Chain
+from probgen.data import novelty
+from probgen.data.arrays import Data
+from probgen.data.table import Table
+from probgen.storage import files
+from probgen.tabular.setup import is_table
+from probgen.tasks import imputing, sampling
+from probgen.tasks.scoring.estimate import Estimate
+from probgen.training import preparing
+from probgen.training.history import History
+
+
+def scores[**P](method: Callable[P, Estimate]) -> Callable[P, Estimate]:
+    """Make a model's method of (x, context) allow for novel values."""
+
+    @wraps(method)
+    def scoring(self: Family, x: Any, *args: Any, **kwargs: Any) -> Estimate:
+        self.note_if_untrained()
+        found = novelty.find(self.space, x, off_grid=True)
+        if found is None or (found.novel.any() and not self.scores_gaps):
+            return method(self, x, *args, **kwargs)  # type: ignore[arg-type]
+        novelty.warn(self.space, found, "are scored as very unlikely")
+        estimate = method(self, found.hidden(), *args, **kwargs)  # type: ignore[arg-type]
+        gain = novelty.log_chance(self.space, found).to(estimate.value)
+        terms = {k: v + gain if k == "reconstruction" else v for k, v in estimate.terms.items()}
+        return replace(estimate, value=estimate.value + gain, terms=terms)
+
+    return scoring  # type: ignore[return-value]
+
+
+class Family(Chain):
+    """A chain with the methods that users call.
+
+    Attributes:
+        family: The name under which files know the class.
+        own_networks: The names of the constructor's arguments that took the user's networks.
+        history: That of the latest `fit`, if there was one.
+        selection: How each candidate did, if `learn` chose this model.
+    """
+
+    family: str
+    own_networks: list[str]
+    history: History | None = None
+    selection: DataFrame | None = None
+    _checked = False
+
+    def _built(self, options: dict[str, Any], networks: dict[str, Any]) -> None:
+        """Finish a constructor, taking on the device and dtype of the user's networks."""
+        contexts, likelihood = self.contexts, self.space.likelihood
+        self.options = {
+            "shape": list(self.shape),
+            "likelihood": likelihood.name,
+            "levels": likelihood.levels,
+            "classes": contexts.classes,
+            "context_dim": contexts.context_dim,
+            **options,
+        }
+        self.own_networks = [name for name, network in networks.items() if network is not None]
+        prefixes = tuple(f"{name}." for name in self.own_networks)
+        if any(isinstance(p, nn.UninitializedParameter) for p in self.parameters()):
+            raise ValueError("A lazy layer has no weights yet. Call the network once first.")
+        like = next(
+            (p for key, p in self.named_parameters() if key.startswith(prefixes)), self.like
+        )
+        self.to(like.device, like.dtype)
+        self.mark_untrained()
+
+    @classmethod
+    def from_data(
+        cls, data: Any, context: Any = None, *, types: Any = None, **options: Any
+    ) -> Self:
+        """Build an untrained model with the shape, units and columns of the data.
+
+        Args:
+            data: A tensor, an array or a DataFrame, rows first, with NaN in any missing cell.
+            context: Makes the model conditional. One integer per row is a label, and other numbers
+                are covariates, unless `classes` or `context_dim` says otherwise. Text is labels.
+            types: Overrides the inferred types of a DataFrame's columns, by name or all at once:
+                "real", "continuous", "positive", "count", "bounded:LOW:HIGH", "boolean",
+                "ordinal", "categorical", "date", "date:FORMAT" or "ignore".
+            options: Any of the constructor's.
+        """
+        model = Blueprint.of(data, context, types, options).build(cls)
+        preparing.set_up(model, data, context)
+        return model
+
+    @property
+    def types(self) -> Table | None:
+        """The types of the columns, if the model was built from a DataFrame. Print it to see."""
+        return self.space.table
+
+    @property
+    def scores_gaps(self) -> bool:
+        return self.takes_regions or is_table(self.space)
+
+    def note_if_untrained(self) -> None:
+        """Say, once, that a result comes from the built-in networks' random first weights."""
+        if not (self._checked or self.own_networks or self.fits_by_em) and self.untrained:
+            logging.getLogger("probgen").warning(
+                "This %s has not been trained. Call probgen.fit(model, data) first.", self.family
+            )
+        self._checked = True
+
+    @scores
+    def elbo(
+        self, x: Any, context: Any = None, *, samples: int | None = None, seed: int | None = None
+    ) -> Estimate:
+        """Return the evidence lower bound of each row, with its standard error and its terms.
+
+        Args:
+            x: Rows in the data's units.
+            context: A label or covariates, one per row or one for all.
+            samples: About how many network evaluations to spend on each row. A VAE's default
+                is 64 draws of its latents. A DDPM's is every step for small rows, and 200 for
+                rows of 512 cells or more. Below T it draws steps at random, still without bias.
+                A Mixture's guide is exact, so its bound is its `log_likelihood`.
+        """
+        return self._bound(x, context, samples, seed)
+
+    @abstractmethod
+    def log_likelihood(
+        self, x: Any, context: Any = None, *, samples: int | None = None, seed: int | None = None
+    ) -> Estimate:
+        """Return the best estimate of log p(x) for each row. Its `method` says what kind it is."""
+
+    def sample(
+        self, n: int = 1, context: Any = None, *, mean: bool = False, seed: int | None = None
+    ) -> Data:
+        """Draw n rows in the data's units: a tensor, or a DataFrame if built from one.
+
+        With `mean=True` each row is the decoder's mean, and so no longer a draw of p(x).
+        """
+        self.note_if_untrained()
+        sampler = self._sampler("mean" if mean else "draw")
+        return self.space.write(sampling.sample(self, n, context, seed, sampler), draws=not mean)
+
+    def prior(
+        self,
+        name: str,
+        context: Any = None,
+        *,
+        mean: bool = False,
+        dtype: torch.dtype | None = None,
+    ) -> Tensor:
+        """Draw one row inside a Pyro model, or one for each entry of the plates around the call.
+
+        The latent site "<name>.noise" is standard normal, and the deterministic site `name` is the
+        row that `sample` would make of it. No gradient reaches the model's weights.
+
+        Args:
+            context: A label or covariates, which may be latent.
+            mean: End on the decoder's mean, which leaves its noise out of the latents.
+            dtype: Of the result and the noise; torch's default if None.
+
+        Returns:
+            A tensor of shape (*plates, *shape), in the data's units. A binary cell is its
+            probability of being 1, and a discretized one is not yet rounded.
+        """
+        self.note_if_untrained()
+        sampler = self._sampler("mean" if mean else "smooth")
+        return learned_prior.draw(self, name, context, sampler, dtype)
+
+    def impute(
+        self, x: Any, context: Any = None, *, draws: int = 100, seed: int | None = None
+    ) -> Any:
+        """Draw the missing cells of x, marked by NaN, given the others, which stay as they are.
+
+        Returns:
+            A tensor of shape (draws, *x.shape), or for a DataFrame a list of completed copies.
+        """
+        self.note_if_untrained()
+        return imputing.impute(self, self._complete, x, context, draws, seed)
+
+    def save(self, path: files.PathLike) -> None:
+        """Write the model to one safetensors file, atomically. `probgen.load` reads it."""
+        contents = {
+            "family": self.family,
+            "options": self.options | {"beta": self.beta}
+            if "beta" in self.options
+            else self.options,
+            "own_networks": self.own_networks,
+            # With no units set, it may hold a network that was trained on the data as it is.
+            "untrained": self.untrained and self.space.units.is_set,
+            "dtype": str(self.like.dtype).removeprefix("torch."),
+            "columns": self.space.columns,
+            "context_columns": self.contexts.columns,
+            # Without the time, so that one run always gives one file.
+            "history": self.history and asdict(self.history) | {"seconds": 0.0},
+            "selection": None if self.selection is None else self.selection.to_dict("index"),
+            "table": self.types and self.types.to_json(),
+            "context_table": self.contexts.table and self.contexts.table.to_json(),
+        }
+        files.write(path, "model", contents, dict(self.state_dict()) | self.fixed_tensors())
+
+    @abstractmethod
+    def _bound(self, x: Any, context: Any, samples: int | None, seed: int | None) -> Estimate:
+        """Return what `elbo` does."""
+
+    @abstractmethod
+    def _sampler(self, ending: sampling.Ending) -> sampling.Sampler:
+        """Return the sampler of the distribution that the model stands for."""
+
+    @abstractmethod
+    def _complete(self, x: Tensor, context: Tensor | None, draws: int) -> Tensor:
+        """An `imputing.Completer`."""

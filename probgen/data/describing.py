@@ -1,0 +1,114 @@
+"""Filling in a `Column` of a known type from its values, and checking that it holds them."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from probgen.data import dates, dtypes, parsing, supports
+from probgen.data.columns import Column
+
+MAX_LABELS = 10_000
+
+
+def describe(
+    stored: pd.Series, kind: str, details: Any, *, inferred: bool, context: bool
+) -> Column:
+    """Return the column of a type, with the bounds or the date format in `details`.
+
+    Args:
+        inferred: Whether the type is a guess, which may be narrowed to ordinal.
+        context: Whether it is only read, and so need not be able to come back.
+    """
+    values = dtypes.unwrapped(stored)
+    present, storage = values.dropna(), None if values is stored else dtypes.name(stored.dtype)
+    categorical = isinstance(values.dtype, pd.CategoricalDtype)
+    labelled = kind in ("boolean", "categorical") or (kind == "ordinal" and categorical)
+    if categorical and not labelled:
+        present, storage = present.astype(values.cat.categories.dtype), None
+    name: Any = values.name
+    column = Column(name, kind, dtypes.name(present.dtype), storage=storage)
+    column.gaps = len(present) < len(values)
+    if labelled:
+        _describe_labels(column, present)
+    elif kind == "date":
+        dates.describe(column, present, details or None)
+    else:
+        _describe_numbers(column, values, details, may_close=inferred and not context)
+    if column.gaps and not column.labels:
+        column.usual = float(column.numbers(present).mean())
+    if not context:
+        _check_comes_back(column, present, stored.dtype)
+    return column
+
+
+def _check_comes_back(column: Column, values: pd.Series, dtype: Any) -> None:
+    """Refuse, before any training, a column that a saved model could not write as it came."""
+    if not (column.labels or column.levels or column.storage or column.zone):
+        return
+    exact = column.labels or (column.levels and values.dtype.kind in "iu")
+    some = values.drop_duplicates() if exact else values.iloc[:1]
+    back = column.values(column.numbers(some))
+    back.array.take([0])  # pandas cannot index every Arrow type, and `impute` has to.
+    if (column.storage and back.dtype != dtype) or (
+        exact and dtypes.unwrapped(back).tolist() != some.tolist()
+    ):
+        raise TypeError("a model's file cannot hold its values exactly")
+
+
+def _describe_numbers(column: Column, values: pd.Series, details: Any, *, may_close: bool) -> None:
+    if column.kind == "ordinal" and pd.to_numeric(values.astype(object), "coerce").isna().all():
+        raise ValueError(
+            f"The column {column.name!r} is to be ordinal, but its values have no order. Make them "
+            "numbers or a pandas categorical, or give it the type categorical."
+        )
+    x, present = parsing.numbers(values).dropna(), values.dropna()
+    held = pd.api.types.infer_dtype(present)
+    if held in ("integer", "string"):  # A gap among objects has made floats of them.
+        x = parsing.numbers(present)
+    exact: np.ndarray = x.to_numpy(getattr(x.dtype, "numpy_dtype", None))
+    if not np.isfinite(exact).all():
+        raise ValueError(f"The column {values.name!r} holds an infinity. Make it missing.")
+    column.dtype = str(x.dtype)
+    if held == "decimal":
+        column.reader = "Decimal"
+    elif values.dtype == object and held in ("integer", "floating", "mixed-integer-float"):
+        column.storage = column.storage or "object"
+    elif values.dtype.kind not in "biuf":  # Numbers written as text come back as numbers.
+        column.storage = None
+    supports.describe(column, exact, details, may_close=may_close)
+    if len(column.levels) > MAX_LABELS:
+        raise _too_many(column, len(column.levels), MAX_LABELS)
+    wide = held in ("integer", "decimal") and (column.reader or np.abs(exact * 1.0).max() >= 2**53)
+    if wide and len(np.unique(column.numbers(present))) < present.nunique():
+        raise ValueError(
+            f"The column {values.name!r} has values that differ only past the 16 digits of "
+            "float64. Round them, or give the column the type categorical."
+        )
+
+
+def _describe_labels(column: Column, values: pd.Series) -> None:
+    categorical = isinstance(values.dtype, pd.CategoricalDtype)
+    if categorical:
+        found = values.cat.remove_unused_categories().cat.categories.tolist()
+    else:
+        found = values.drop_duplicates().tolist()
+        found = sorted(found, key=None if values.dtype.kind in "biuf" else parsing.key)
+    if len(found) > (most := 2 if column.kind == "boolean" else MAX_LABELS):
+        raise _too_many(column, len(found), most)
+    column.labels, column.step = list(map(dtypes.plain, found)), 1.0
+    column.ordered = getattr(values.dtype, "ordered", values.dtype.kind in "biuf")
+    held = values.cat.categories.dtype if categorical else values.dtype
+    column.reader = dtypes.reader_of(found) if held == np.dtype(object) else None
+    if categorical:
+        declared = values.cat.categories  # Unused ones too, unless they could be identifiers.
+        kept = len(declared) <= len(found) + 10 or isinstance(held, pd.IntervalDtype)
+        column.categories = list(map(dtypes.plain, declared if kept else found))
+        column.category_dtype = dtypes.name(held)
+
+
+def _too_many(column: Column, count: int, most: int) -> ValueError:
+    return ValueError(
+        f"The column {column.name!r} has {count} different values, and the type {column.kind} "
+        f"allows {most}. Merge some, or give it another type."
+    )

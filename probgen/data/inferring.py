@@ -1,0 +1,205 @@
+"""Working out the types of a DataFrame's columns."""
+
+import re
+from collections.abc import Hashable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from probgen.checks import one_of
+from probgen.data import dtypes, parsing, supports
+from probgen.data.arrays import column_names
+from probgen.data.columns import KINDS, Column
+from probgen.data.describing import describe
+
+MAX_COLUMNS = 50_000
+MAX_INFERRED_LABELS = 1000
+_TRUTHS = ({"false", "true"}, {"no", "yes"}, {"n", "y"}, {"f", "t"}, {"0", "1"})
+_ID = re.compile(r"(^|[\W_])(?i:id|uuid|guid|ssn)$|[a-z](Id|ID)$")
+_NUMBER = "(id|no|nr|num|number|code|key|ref|account)"
+# Whole words, or their ends as in "surname": not "tournament", "personal" or "customer_income".
+_PERSONAL = re.compile(
+    rf"(?i:(name|e-?mail|phone|address)(e?s)?{_NUMBER}?)(?![a-z])(?<![A-Z](?=[A-Z]))|"
+    rf"(?i:(patient|customer|client|user|subject|person)s?[\W_]?{_NUMBER}?)[\W\d_]*$"
+)
+# What pandas, Arrow and Python raise for a value or a dtype that they cannot convert.
+_UNCONVERTIBLE = (ArithmeticError, NotImplementedError, SyntaxError, TypeError, ValueError)
+
+Types = Mapping[Any, Any] | str | None
+
+
+class LeftOut(Exception):
+    """A column is not to be modelled. The message says why."""
+
+
+def infer(
+    frame: pd.DataFrame, types: Types, *, plain: bool, context: bool
+) -> tuple[list[Column], dict[str, str]]:
+    """Return the columns to model, and why each other one is left out.
+
+    Args:
+        types: A type for some columns by name, or one for all that could have it.
+    """
+    if frame.shape[1] > MAX_COLUMNS:
+        raise ValueError(f"A table may have {MAX_COLUMNS} columns. Pass wider rows as an array.")
+    originals = frame.columns.tolist()
+    frame = frame.set_axis(pd.Index(column_names(frame) or [], dtype=object), axis=1)
+    if isinstance(types, str):
+        labelled = types in ("boolean", "categorical", "date")
+        types = {name: types for name, v in frame.items() if labelled or v.dtype.kind in "biuf"}
+    names = dict(zip(originals, frame.columns, strict=True))
+    given = _by_column({names.get(n, n): kind for n, kind in (types or {}).items()}, list(frame))
+    columns, left_out = [], {}
+    for original, (name, values) in zip(originals, frame.items(), strict=True):
+        usual = "continuous" if plain and values.dtype.kind in "biuf" else None
+        try:
+            columns.append(_column(values, given.get(str(name), usual), context))
+            columns[-1].name_reader = _name_reader(original)
+        except LeftOut as reason:
+            left_out[str(name)] = str(reason)
+        except _UNCONVERTIBLE as error:
+            if repr(name) in str(error):
+                raise
+            raise ValueError(
+                f"The column {name!r}, of dtype {values.dtype}, cannot be modelled ({error}). Turn "
+                "it into numbers, text or dates, or give it the type ignore."
+            ) from error
+    if not columns:
+        reasons = "; ".join(f"{name!r} is {reason}" for name, reason in left_out.items())
+        raise ValueError(f"No column is left to model: {reasons}. Give one a type.")
+    _order_labels(columns, frame.iloc[:: len(frame) // 20_000 + 1])
+    return columns, left_out
+
+
+def _by_column(types: Mapping[Any, Any], names: list[Any]) -> dict[str, Any]:
+    """Key types by their columns' names as text. Case and spacing count only where they must."""
+    exact, stated = set(map(str, names)), set(map(str, types))
+    loose: dict[str, list[str]] = {}
+    for name in names:
+        if str(name) not in stated:
+            loose.setdefault(parsing.key(name), []).append(str(name))
+    found = {}
+    for name, kind in types.items():
+        matches = [str(name)] if str(name) in exact else loose.get(parsing.key(name), [])
+        if len(matches) != 1:
+            raise ValueError(f"A type is given for {name!r}, but the columns are {names}.")
+        found[matches[0]] = kind
+    return found
+
+
+def _name_reader(name: Any) -> str | None:
+    """Return the reader that brings a name such as a date or a tuple back from its text."""
+    with suppress(*_UNCONVERTIBLE):
+        if (reader := dtypes.reader_of([name])) and dtypes.READERS[reader](str(name)) == name:
+            return reader
+    return None
+
+
+def _column(stored: pd.Series, given: Any, context: bool) -> Column:
+    kind, details = _stated(given, stored.name)
+    if kind == "ignore":
+        raise LeftOut("ignored")
+    values = dtypes.unwrapped(stored)
+    if (present := values.dropna()).empty:
+        raise LeftOut("empty")
+    mixed = pd.api.types.infer_dtype(present).startswith("mixed")
+    if mixed and not all(isinstance(value, Hashable) for value in present):
+        raise TypeError("it holds lists or other containers")
+    kind = kind or _kind(present, context)
+    column = describe(stored, kind, details, inferred=given is None, context=context)
+    column.inferred = given is None and not context
+    return column
+
+
+def _stated(given: Any, name: Any) -> tuple[str | None, Any]:
+    """Split "bounded:0:10", (0, 10) or "date:%d/%m/%Y" into a kind and its details."""
+    if given is None:
+        return None, None
+    text = given if isinstance(given, str) else ":".join(["bounded", *map(str, np.ravel(given))])
+    kind, _, details = text.partition(":")
+    one_of(f"The type of {name!r}", kind, (*KINDS, "continuous", "ignore"))
+    if kind != "bounded":
+        return ("real", kind) if kind == "continuous" else (kind, details)
+    try:
+        low, high = map(float, details.split(":"))
+        if -np.inf < low < high < np.inf:
+            return kind, (low, high)
+    except ValueError:
+        pass
+    raise ValueError(f'The type of {name!r} needs two rising bounds, as in "bounded:0:100".')
+
+
+def _kind(values: pd.Series, context: bool) -> str:
+    held, distinct = pd.api.types.infer_dtype(values), pd.Series(values.astype(object).unique())
+    if parsing.holds_dates(values):
+        return "date"
+    if held in ("timedelta64", "timedelta", "time", "period", "interval", "complex", "bytes"):
+        raise ValueError(
+            f"The column {values.name!r} holds values of type {held}, which cannot be modelled. "
+            "Turn them into numbers or dates, or give the column the type ignore."
+        )
+    if len(distinct) <= 2 and (held == "boolean" or set(map(parsing.key, distinct)) in _TRUTHS):
+        return "boolean"
+    if values.dtype.kind in "iuf":
+        return _numeric_kind(values, len(distinct), context)
+    if held != "categorical":
+        if parsing.looks_like_dates(values):
+            return "date"
+        numeric = pd.to_numeric(distinct.iloc[:1000], errors="coerce").notna()
+        padded = distinct.iloc[:1000].astype(str).str.match(r"0\d").any()  # As postcodes are.
+        if numeric.mean() > 0.6 and not padded and (held != "string" or len(distinct) > 10):
+            return _numeric_kind(parsing.numbers(values), len(distinct), context)
+    _check_categories(values, distinct.astype(str), declared=held == "categorical")
+    return "categorical"
+
+
+def _numeric_kind(values: pd.Series, distinct: int, context: bool) -> str:
+    x, n = values.to_numpy(np.float64), len(values)
+    if (x == x.round()).all() and n >= 10:
+        name = str(values.name)
+        named = distinct > 20 and (_ID.search(name) or (_PERSONAL.search(name) and x.min() > 1e6))
+        run = values.dtype.kind in "iu" and distinct == n == np.ptp(x) + 1
+        # A short run that starts elsewhere is more likely years or ages than a count of the rows.
+        if named or (run and not context and (x.min() in (0, 1) or n > 500 or _ID.search(name))):
+            raise LeftOut("an identifier")
+    return supports.kind(x)
+
+
+def _check_categories(values: pd.Series, labels: pd.Series, declared: bool) -> None:
+    """Leave out text that is not a choice among labels, which the model would have to store."""
+    n, distinct, name = len(values), len(labels), str(values.name)
+    wordy = labels.str.count(r"\S+").mean() >= 5
+    varied = distinct > 10 or values.value_counts().eq(1).any()
+    many = distinct > (12 if _ID.search(name) or _PERSONAL.search(name) else max(20, n / 4))
+    unique = n >= 4 and distinct >= 0.8 * n
+    mail = labels.str.fullmatch(r"\S+@\S+\.\w+").any()
+    if unique or (not declared and (many or mail or (wordy and varied))):
+        raise LeftOut("free text" if wordy else "an identifier")
+    if distinct > MAX_INFERRED_LABELS and not declared:
+        raise LeftOut(f"text with over {MAX_INFERRED_LABELS} different values")
+
+
+def _order_labels(columns: list[Column], frame: pd.DataFrame) -> None:
+    """Put unordered labels in the order that the other columns best predict.
+
+    A label is an interval on a line, so neighbours should go with similar rows. This is Fisher's
+    first discriminant, on the ranks of the other columns.
+    """
+    loose = [c for c in columns if len(c.labels) > 2 and not (c.ordered or c.kind == "ordinal")]
+    known = [c for c in columns if len(c.labels) <= 2 or c.ordered][:256]
+    if not loose or not known:
+        return
+    ranks = pd.DataFrame({i: c.numbers(frame[c.name]) for i, c in enumerate(known)}).rank(pct=True)
+    axes, sizes, _ = np.linalg.svd((ranks - ranks.mean()).fillna(0), full_matrices=False)
+    white = pd.DataFrame(axes * (sizes > 1e-8))
+    for column in loose:
+        groups = white.groupby(column.numbers(frame[column.name]))
+        means = groups.mean()
+        direction = np.linalg.svd(means.mul(groups.size() ** 0.5, axis=0), False)[2][0]
+        scores = (means @ direction).reindex(np.arange(len(column.labels)), fill_value=0)
+        scores = scores * (-1 if scores.iloc[0] > scores.iloc[-1] else 1)
+        column.labels = [
+            column.labels[i] for i in np.argsort(scores.to_numpy().round(9), kind="stable")
+        ]

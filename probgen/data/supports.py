@@ -1,0 +1,141 @@
+"""Working out where a numeric column's values can lie: its range, its grid and its spikes."""
+
+from typing import Any
+
+import numpy as np
+
+from probgen.data import ordinals
+from probgen.data.columns import Column
+
+MAX_DECIMALS = 6
+MAX_SPIKES = 3
+MAX_ROWS = 100_000
+# Up to here, float64 holds a whole number with digits to spare for the interval around it.
+MAX_WHOLE = 2**44
+
+
+def kind(x: np.ndarray) -> str:
+    """Return the narrowest type that these values give reason to believe in."""
+    low, high = x.min(), x.max()
+    if low < 0 or low == high:
+        return "real"
+    # Shares and percentages, if they come near their upper end.
+    if (0.9 <= high <= 1 and low < 0.6) or (high == 100 and low < 60):
+        return "bounded"
+    return "count" if (x == x.round()).all() else "positive"
+
+
+def describe(column: Column, exact: np.ndarray, details: Any, *, may_close: bool) -> None:
+    """Fill in a numeric column's support from its values.
+
+    Args:
+        may_close: Whether it becomes ordinal if there is evidence that no other values occur.
+    """
+    x, precision = exact.astype(np.float64), np.float32 if exact.dtype == np.float32 else np.float64
+    _check_magnitude(column, x, precision)
+    if column.kind == "bounded":
+        column.low, column.high = details or (0.0, 1.0 if x.max() <= 1 else 100.0)
+    elif column.kind not in ("real", "ordinal"):
+        column.low = 0.0
+    low, high = (-np.inf if column.low is None else column.low), column.high
+    bad = (x < low) | (x > (np.inf if high is None else high))
+    if (bad := bad | ((x != x.round()) & (column.kind == "count"))).any():
+        raise ValueError(
+            f"The column {column.name!r} holds {x[bad][0]:g}, which a {column.kind} column cannot. "
+            "Correct it, or give the column another type."
+        )
+    if details == "continuous":
+        if exact.dtype.kind != "f":
+            column.dtype, column.storage = "float64", None
+        return
+    if exact.dtype.kind in "iu" and column.kind != "bounded" and _is_far_from_zero(x):
+        column.origin, column.low = int(exact.min()), None
+        x = column.from_origin(exact)
+    if x.min() == x.max():
+        column.low = column.high = None
+        column.kind = "real"
+        return
+    column.step = _grid(x, precision)
+    if column.kind == "ordinal" or (
+        may_close and not column.origin and ordinals.is_closed(x, column.step)
+    ):
+        column.kind, column.levels = "ordinal", np.unique(x).tolist()
+        column.step, column.low, column.high = column.step or 1.0, None, None
+        return
+    if column.kind == "positive" and column.step and x.min() > 0:
+        column.low = column.step
+    x = x[:: len(x) // MAX_ROWS + 1] if column.step else x
+    column.spikes = _spikes(x, column)
+    if column.low is not None and column.high is None:
+        stretched = x + sum(width * ((x > at) + (x == at) / 2) for at, width in column.spikes)
+        column.bend = _bend(stretched - (column.low - column.step / 2))
+
+
+def common_divisor(whole: np.ndarray) -> float:
+    """Return the step of whole numbers. A few may share a divisor by chance, so they get 1."""
+    distinct = np.unique(whole)
+    usable = len(distinct) >= 10 and np.abs(distinct).max() < 2**53
+    return float(np.gcd.reduce(distinct.astype(np.int64))) if usable else 1.0
+
+
+def _check_magnitude(column: Column, x: np.ndarray, precision: type[np.floating]) -> None:
+    """Refuse values whose variance, or whose draws, would leave the range of a float."""
+    size = np.abs(x).max()
+    if size > min(1e150, float(np.finfo(precision).max) / 1e4) or 0 < np.ptp(x) < 1e-150:
+        raise ValueError(
+            f"The column {column.name!r} holds numbers of size {size:g}, too near the limits of "
+            f"{precision.__name__} to be modelled. Rescale them, or make them missing."
+        )
+
+
+def _is_far_from_zero(x: np.ndarray) -> bool:
+    return bool(np.abs(x).max() > MAX_WHOLE and np.abs(x).min() > 8 * np.ptp(x))
+
+
+def _grid(x: np.ndarray, precision: type[np.floating]) -> float:
+    """Return the coarsest step on which all the values lie, or else nearly all, or else 0."""
+    slack, nearly = 4 * float(np.finfo(precision).eps), 0.0
+    if (x == x.round()).all() and np.abs(x).max() < min(MAX_WHOLE, 1 / slack):
+        return common_divisor(x)
+    for decimals in range(MAX_DECIMALS + 1):
+        scaled = x * 10**decimals
+        if slack * np.abs(scaled).max() > 0.02:  # Any number would seem to lie on this grid.
+            break
+        on = np.abs(scaled - scaled.round()) <= slack * np.abs(scaled)
+        if on.all():
+            return common_divisor(scaled.round()) / 10**decimals
+        # Counted over different values too, since a spike may be nearly all of the rows.
+        if not nearly and on.mean() >= 0.98 and len(np.unique(x[on])) > 3 * len(np.unique(x[~on])):
+            nearly = 10.0**-decimals
+    return nearly
+
+
+def _spikes(x: np.ndarray, column: Column) -> list[list[float]]:
+    """Return the values that are far more common than the rest, each with a width to stand on."""
+    values, counts = np.unique(x, return_counts=True)
+    top = np.argsort(-counts, kind="stable")[: MAX_SPIKES + 1]
+    chosen = np.zeros(len(values), bool)
+    if len(values) > 10:
+        chosen[top] = counts[top] >= max(5, 0.02 * len(x), 5 * int(counts[top[-1]]))
+    elif np.ptp(x) > 20 * len(values) * column.step:  # A few values, far apart on their grid.
+        chosen[top[:MAX_SPIKES]] = counts[top[:MAX_SPIKES]] >= 5
+    if not column.step:  # An end of the range has no density, so a value there needs a mass.
+        chosen |= np.isin(values, [end for end in (column.low, column.high) if end is not None])
+    rest = x[~np.isin(x, values[chosen])]
+    if len(rest) == 0:
+        return [[float(value), float(np.ptp(x))] for value in values]
+    spread = 2 * np.subtract(*np.quantile(rest, [0.75, 0.25])) or np.ptp(x)
+    widths = spread * np.minimum(counts[chosen] / len(rest), 2)
+    return [[float(at), float(width)] for at, width in zip(values[chosen], widths, strict=True)]
+
+
+def _bend(distance: np.ndarray) -> float:
+    """Return the scale of the softplus whose inverse makes these distances most nearly normal."""
+    if distance.min() >= distance.std():  # The end is out of sight, so the code stays straight.
+        return float(distance.min() / 8)
+
+    def fit(bend: float) -> float:
+        log_slope = np.log(-np.expm1(-distance / bend))
+        return -np.log(np.std(distance + bend * log_slope)) - log_slope.mean()
+
+    return float(max([*np.quantile(distance, [0.01, 0.1, 0.5, 0.9]), 10 * distance.max()], key=fit))

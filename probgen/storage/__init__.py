@@ -1,0 +1,1 @@
+"""Files on disk, and migrations from their older formats."""

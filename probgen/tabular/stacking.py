@@ -1,0 +1,201 @@
+"""An ensemble of Gaussian mixtures, weighted by cross-validation (Smyth and Wolpert, 1999).
+
+Separate fits err in different places, so the ensemble does better than the best of them.
+"""
+
+import math
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from probgen.maths.mixture import Components
+from probgen.tabular.mixtures import Fitter
+from probgen.tabular.sample import Sample
+
+SIZES = (1, 2, 3, 5, 8, 16, 32, 64)
+# Copies of the single Gaussian with its variance multiplied, each with its least and most weight.
+# They keep an outlier's cost within bounds, and are so light that samples keep the data's spread.
+WIDENINGS = {2: (1e-3, 1.0), 9: (1e-5, 1e-3), 400: (1e-7, 1e-7)}
+# A copy of a mixture with its variances multiplied by this gives its components heavy tails.
+TAIL = 3
+MIN_WEIGHT = 0.05
+# These cap the cost of fitting, as N * D^2, and that of a denoiser, as K * D.
+MAX_PRODUCTS, MAX_ROWS = 24_000_000, 40_000
+MAX_CELLS = 1024
+MAX_GROUPED = 16  # Columns of labels that are tried as groups.
+# In a conditional mixture the single Gaussian has this weight, for contexts unlike any component's.
+FALLBACK = 1e-3
+
+
+class Member(NamedTuple):
+    weight: float
+    components: Components
+    widening: float = 1  # What its covariances are multiplied by.
+
+    def law(self, fallback: Components | None = None) -> Components:
+        """Return the components, with weights that add up to the member's."""
+        weights, means, covariances = self.components
+        found = Components(weights / weights.sum(), means, self.widening * covariances)
+        if fallback is not None and len(weights) > 1:
+            found = _joined([found, fallback._replace(weights=FALLBACK * fallback.weights)])
+        return found._replace(weights=self.weight * found.weights)
+
+
+class Ensemble(NamedTuple):
+    """Joint mixtures of rows and, in the last `given` columns, their contexts.
+
+    Attributes:
+        gaussian: The single Gaussian of the same columns.
+        gain: By how much the ensemble beats that in cross-validation, in nats a row.
+    """
+
+    members: list[Member]
+    gaussian: Components
+    given: int = 0
+    gain: float = 0.0
+
+    def flattened(self) -> tuple[Components, Tensor]:
+        """Return all the components, and the member that each belongs to."""
+        laws = [member.law(self.gaussian if self.given else None) for member in self.members]
+        sizes = torch.tensor([len(law.weights) for law in laws], device="cpu")
+        return _joined(laws), torch.arange(len(laws), device="cpu").repeat_interleave(sizes)
+
+    def refitted(self, sample: Sample, passes: int) -> Ensemble:
+        """Move each member on by some passes of EM over other values of the same rows."""
+        fitter = Fitter(sample)
+        fits = {id(m.components): m.components for m in self.members}  # Tails share theirs.
+        fits = {key: fitter.continued(fit, passes) for key, fit in fits.items()}
+        members = [m._replace(components=fits[id(m.components)]) for m in self.members]
+        return self._replace(members=members, gaussian=fitter.gaussian())
+
+
+def max_rows(dim: int) -> int:
+    """Return how many rows an ensemble is fitted to."""
+    return min(MAX_PRODUCTS // dim**2, MAX_ROWS) if dim <= 100 else MAX_ROWS
+
+
+def stacked(
+    sample: Sample,
+    labels: Tensor | None = None,
+    given: int = 0,
+    deadline: float = math.inf,
+    most: float = math.inf,
+) -> Ensemble:
+    """Choose and fit the members, for up to `max_rows` rows in a random order.
+
+    Args:
+        labels: Some columns (N, L) by which to try a component for each group of rows.
+        deadline: No further size is tried after this time.
+        most: Nor any with more components.
+    """
+    folds = _Folds(sample, given)
+    wide = [folds.score([fitter.gaussian() for fitter in folds.fitters], w) for w in WIDENINGS]
+    sizes = _try_sizes(folds, wide[-1], deadline, most)
+    groupings = {} if labels is None else _try_groupings(folds, labels, wide[0], deadline)
+    scores = torch.stack([*wide, *sizes.values(), *groupings.values()], 1)
+    best = _stacking_weights(folds.tested.having(scores))
+    gain = float(folds.tested.mean((scores + best.log()).logsumexp(1) - sizes[1, 1]))
+
+    whole, weights = Fitter(sample), iter(best.tolist())
+    gaussian = whole.gaussian()
+    members = [
+        Member(min(max(next(weights), least), most), gaussian, widening)
+        for widening, (least, most) in WIDENINGS.items()
+    ]
+    kept = {key: w for key in sizes if (w := next(weights)) > MIN_WEIGHT or key == (1, 1)}
+    for columns in groupings:
+        if (weight := next(weights)) > MIN_WEIGHT and labels is not None:
+            members.append(Member(weight, whole.grouped(labels[:, columns])))
+    room = MAX_CELLS // sample.x.shape[1] - sum(len(m.components.weights) for m in members[3:])
+    repeats = 1 if time.monotonic() > deadline else max(1, min(3, room // sum(k for k, _ in kept)))
+    fits: dict[int, list[Components]] = {1: [gaussian]}
+    for (k, widening), weight in kept.items():
+        if k not in fits:
+            fits[k] = [whole.mixture(k, k + i) for i in range(repeats)]
+        some = fits[k] if widening == 1 else fits[k][:1]
+        members += [Member(weight / len(some), fit, widening) for fit in some]
+    return Ensemble(members, gaussian, given, gain)
+
+
+class _Folds:
+    """A fitter for each fold's training rows. Large samples need fewer folds."""
+
+    def __init__(self, sample: Sample, given: int) -> None:
+        self.sample, self.given = sample, given
+        self.held = sample.folds(5)[: max(1, min(5, 8000 // len(sample.x)))]
+        self.fitters = [Fitter(sample.take(~held)) for held in self.held]
+        self.tested = sample.take(torch.cat([held.nonzero()[:, 0] for held in self.held]))
+
+    def score(self, fits: Sequence[Components], widening: float = 1) -> Tensor:
+        """Return the log density of each tested row given its context, by the fit that lacks it."""
+        found, given = [], slice(-self.given, None)
+        for fit, fitter, held in zip(fits, self.fitters, self.held, strict=True):
+            law = Member(1, fit, widening).law(fitter.gaussian() if self.given else None)
+            x = self.sample.x[held]
+            found.append(law.log_prob(x) - (self.given and law.within(given).log_prob(x[:, given])))
+        return torch.cat(found)
+
+    def value(self, scores: Tensor, floor: Tensor) -> float:
+        """Return the mean score. The floor keeps a few outliers from deciding it."""
+        return float(self.tested.mean(torch.logaddexp(scores, floor)))
+
+
+def _try_sizes(
+    folds: _Folds, widest: Tensor, deadline: float, most: float
+) -> dict[tuple[int, int], Tensor]:
+    """Add components until that fails twice running. Returns scores by size and widening."""
+    (n, dim), found, values = folds.sample.x.shape, {}, list[float]()
+    for k in SIZES:
+        affordable = n * dim**2 <= MAX_PRODUCTS and k <= min(most, MAX_CELLS / 2 / dim)
+        supported = 10 * k <= folds.sample.counts.sum()
+        if k > 1 and not (affordable and supported and time.monotonic() < deadline):
+            break
+        fits = [fitter.mixture(k, i) for i, fitter in enumerate(folds.fitters)]
+        found[k, 1] = folds.score(fits)
+        values.append(folds.value(found[k, 1], widest - 5))
+        if k > 1 and values[-1] == max(values):
+            found = {key: v for key, v in found.items() if key[1] == 1}
+            found[k, TAIL] = folds.score(fits, TAIL)
+        if max(values[-2:]) < max(values):
+            break
+    return found
+
+
+def _try_groupings(
+    folds: _Folds, labels: Tensor, fallback: Tensor, deadline: float
+) -> dict[tuple[int, ...], Tensor]:
+    """Group by one more column of labels while that helps. Returns each stage's scores."""
+    rows, dim = folds.sample.x.shape
+    found: dict[tuple[int, ...], Tensor] = {}
+    chosen, best = tuple[int, ...](), -math.inf
+    while rows * dim**2 <= MAX_PRODUCTS:
+        trials = {}
+        for column in set(range(min(labels.shape[1], MAX_GROUPED))) - set(chosen):
+            own = labels[:, (columns := (*chosen, column))]
+            few = 1 < len(own.unique(dim=0)) <= min(MAX_CELLS / 2 / dim, rows / 6)
+            if few and time.monotonic() < deadline:
+                pairs = zip(folds.fitters, folds.held, strict=True)
+                trials[columns] = folds.score([f.grouped(own[~held]) for f, held in pairs])
+        values = {columns: folds.value(v, fallback - 3) for columns, v in trials.items()}
+        if not values or max(values.values()) <= best:
+            break
+        chosen = max(values, key=values.__getitem__)
+        found[chosen], best = trials[chosen], values[chosen]
+    return found
+
+
+def _stacking_weights(scores: Sample) -> Tensor:
+    """Return the weights that best predict rows with these log densities (N, M), by EM."""
+    weights = torch.ones_like(scores.x[0])
+    # Half a row for each fit, so that none is ruled out by rows that happened not to need it.
+    prior = 0.5 * (torch.arange(len(weights), device=weights.device) >= len(WIDENINGS))
+    for _ in range(100):
+        weights = scores.counts @ (scores.x + weights.log()).softmax(1) + prior
+    return weights / weights.sum()
+
+
+def _joined(laws: Sequence[Components]) -> Components:
+    return Components(*map(torch.cat, zip(*laws, strict=True)))

@@ -1,0 +1,1 @@
+"""Proposals for importance sampling."""

@@ -1,0 +1,1 @@
+"""Each row's log-likelihood or bound, with its error."""

@@ -1,0 +1,136 @@
+"""Which rows to hold out, so that they show how a model does on new ones.
+
+A row whose copy, or whose patient's other visit, has been trained on is no new row.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+lazy import pandas as pd
+lazy from scipy.sparse import coo_array, csgraph
+
+from probgen.data.arrays import PIECE_CELLS, as_tensor, floats
+
+HELD_OUT_SHARE = 0.1
+MAX_HELD_OUT = 4096
+# Equal rows are copies if chance would give such a row fewer than this many twins,
+RARE = 0.1
+# unless they are this many times as common as the median row, as a row of zeros may be,
+SPIKE = 10
+# or there are fewer different rows than this.
+MIN_DISTINCT = 10
+
+
+def read_weights(weights: Any, data: Any, n: int) -> np.ndarray:
+    if weights is None:
+        return np.ones(n)
+    _check_lines_up("weights", weights, data, n)
+    values = weights.to_frame() if hasattr(weights, "to_frame") else weights
+    w = as_tensor(values, "weights").detach().cpu().double().numpy().ravel()
+    if (bad := ~np.isfinite(w) | (w < 0)).any():
+        raise ValueError(
+            f"weights holds {w[bad][0]:g} for row {bad.argmax()} (counting from 0). A weight is a "
+            "finite number from 0 up, and 0 leaves its row out."
+        )
+    if np.count_nonzero(w) < 2:
+        raise ValueError("weights leaves fewer than two rows with a weight above 0.")
+    return w / w.max()
+
+
+def read_groups(groups: Any, data: Any, n: int) -> np.ndarray:
+    """Number the groups. A row with none is a group of its own."""
+    _check_lines_up("groups", groups, data, n)
+    codes, labels = pd.Series(groups.cpu() if isinstance(groups, Tensor) else groups).factorize()
+    return np.where(codes < 0, len(labels) + np.arange(n), codes)
+
+
+def _check_lines_up(name: str, values: Any, data: Any, n: int) -> None:
+    if (shape := tuple(np.shape(values))) != (n,):
+        raise ValueError(
+            f"{name} needs one value for each of the {n} rows, as frame['column'] has. "
+            f"Got {repr(values) if shape == () else f'shape {shape}'}."
+        )
+    if hasattr(values, "iloc") and hasattr(data, "iloc"):
+        own, rows = values.index, data.index
+        if not own.equals(rows) and own.isin(rows).all():
+            raise ValueError(
+                f"{name} has the data's index in another order. Pass {name}.loc[data.index], or "
+                f"{name}.to_numpy() to go by position."
+            )
+
+
+def originals(x: Tensor, context: Tensor | None, labels: Tensor | None) -> np.ndarray:
+    """Return the place of the first row that each is a copy of, or else its own.
+
+    Rows of a few labels or counts are often equal by chance. Those are independent draws, and to
+    hold all of them out would keep their value from the model.
+
+    Args:
+        labels: Marks the cells of a row that are labels.
+    """
+
+    def cells(index: np.ndarray) -> Tensor:
+        rows = torch.from_numpy(index).to(x.device)
+        parts = [floats(v[rows]).flatten(1) for v in (x, context) if v is not None]
+        return (torch.cat(parts, 1).nan_to_num(-math.inf) + 0).cpu()  # No NaN, and no -0.
+
+    def pieces(index: np.ndarray) -> list[np.ndarray]:
+        return np.array_split(index, min(len(index), 1 + len(index) * x[0].numel() // PIECE_CELLS))
+
+    def hashes(rows: Tensor) -> list[int]:
+        return list(map(hash, rows.numpy().view(f"V{rows[0].nbytes}").ravel().tolist()))
+
+    own = np.arange(len(x))
+    keys = np.concatenate([hashes(cells(some)) for some in pieces(own)])
+    _, firsts, which, counts = np.unique(keys, True, True, True)
+    copied = (counts > 1) & (counts <= SPIKE * np.median(counts))
+    if len(firsts) < MIN_DISTINCT or not copied.any():
+        return own
+    distinct = np.sort(firsts)
+    stride = math.ceil(len(firsts) / max(100, 4 * PIECE_CELLS // x[0].numel()))
+    columns = cells(distinct[::stride]).T.contiguous().sort().values
+    chances = [_log_chance(cells(some), columns, labels) for some in pieces(firsts[copied])]
+    copied[copied] = np.concatenate(chances) < math.log(RARE / len(firsts))
+    return np.where(copied[which], firsts[which], own)
+
+
+def _log_chance(rows: Tensor, columns: Tensor, labels: Tensor | None) -> np.ndarray:
+    """Return that of each row if its cells were drawn independently, from sorted columns (D, M)."""
+    values = rows.T.contiguous()
+    equal = torch.searchsorted(columns, values, right=True) - torch.searchsorted(columns, values)
+    shares = (equal.T - 0.5).clamp(min=0.5) / columns.shape[1]
+    if labels is not None:  # A label that no other row has, as a town and its code, shows nothing.
+        own = slice(len(labels))
+        shares[:, own].masked_fill_(labels.cpu() & (equal.T[:, own] <= 1), 1)
+    return shares.log().sum(1).numpy()
+
+
+def merged(groups: np.ndarray, original: np.ndarray) -> np.ndarray:
+    """Join the groups that share a copied row."""
+    if np.array_equal(groups, groups[original]):
+        return groups
+    links = coo_array((np.ones(len(groups)), (groups, groups[original])), (groups.max() + 1,) * 2)
+    return csgraph.connected_components(links, directed=False)[1][groups]
+
+
+def split(groups: np.ndarray, share: float | None) -> tuple[np.ndarray, np.ndarray]:
+    """Return the places of the rows to train on, and of whole groups to hold out.
+
+    They do not depend on the run's seed, so a second `fit` on the same data never validates on
+    rows that the first trained on.
+    """
+    n = len(groups)
+    if share is None:
+        wanted = min(int(n * HELD_OUT_SHARE), MAX_HELD_OUT)
+    else:
+        wanted = min(math.ceil(n * share), n - 1)
+    _, firsts, which, sizes = np.unique(groups, True, True, True)
+    order = np.random.default_rng(0).permutation(n)
+    order = which[order[np.isin(order, firsts)]]
+    # A group that is larger than the whole hold-out comes last, and the last is never held out.
+    order = order[np.argsort(sizes[order].clip(wanted), kind="stable")][:-1]
+    held = np.isin(which, order[sizes[order].cumsum() - sizes[order] < wanted])
+    return np.flatnonzero(~held), np.flatnonzero(held)
