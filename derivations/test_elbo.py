@@ -30,6 +30,7 @@ from derivations.compare import (
     floats,
     tensor,
 )
+from probgen.maths.cells import Cells
 from probgen.testing import LinearGaussian
 from probgen.testing.strategies import reals, scales, tensors
 
@@ -180,10 +181,10 @@ def test_each_weight_is_the_joint_over_the_guide(case, from_prior):
     x, model = case.x.item(), case.model
     context = None if case.context is None else tensor([[case.context]])
     with balanced_noise():
-        z, *logs = model.densities(case.x, context, PARTICLES, from_prior=from_prior)
+        z, *logs = model.densities(Cells.points(case.x), context, PARTICLES, from_prior=from_prior)
     law = oracle.joint[1:] if from_prior else oracle.q(x)
     close(z.mean(0), law.mean, 10 * case.kappa)
-    again = model.densities(case.x, context, z)[1:]
+    again = model.densities(Cells.points(case.x), context, z)[1:]
     for prior, guide, likelihood in (logs, again):
         case.close(guide[5], oracle.q(x).logpdf(z[5]))
         case.close(prior[5] + likelihood[5], oracle.joint.logpdf([x, *z[5, 0].tolist()]))
@@ -212,7 +213,7 @@ def test_two_draws_give_a_bound_between_the_elbo_and_the_evidence(x, variance, b
 @given(factor_models(), st.data())
 def test_a_weight_sums_over_the_latents_coordinates(case, data):
     z = data.draw(tensors((2, 1, case.exact.latent_dim)))
-    _, prior, guide, likelihood = case.build().densities(case.x, None, z)
+    _, prior, guide, likelihood = case.build().densities(Cells.points(case.x), None, z)
     case.close(guide[:, 0], [case.q.logpdf(v) for v in z])
     case.close(
         (prior + likelihood)[:, 0], [case.oracle.joint.logpdf(torch.cat([v, case.x], 1)) for v in z]
@@ -228,12 +229,14 @@ def test_a_weight_is_the_same_in_terms_of_the_guides_noise(case, data):
     noise = data.draw(tensors((case.plain.depth,), reals(3)))
     z = q[::-1].at(noise.flip(0))[::-1]  # The guide draws from the top down.
     given = noise.repeat_interleave(2).expand(4, 3, -1)
-    found = model.densities(case.x, context, given, as_noise=True)
+    found = model.densities(Cells.points(case.x), context, given, as_noise=True)
     assert torch.equal(found.z, given)
     case.close(found.guide, 2 * stats.norm.logpdf(noise).sum())
     weight = case.oracle.joint.logpdf([x, *z]) - q.logpdf(z)
     case.close(found.prior + found.likelihood - found.guide, 2 * weight)
     with balanced_noise():
-        drawn = model.densities(case.x, context, PARTICLES, from_prior=True, as_noise=True)
-    again = model.densities(case.x, context, drawn.z, as_noise=True)
+        drawn = model.densities(
+            Cells.points(case.x), context, PARTICLES, from_prior=True, as_noise=True
+        )
+    again = model.densities(Cells.points(case.x), context, drawn.z, as_noise=True)
     case.close(again.prior + again.likelihood, drawn.prior + drawn.likelihood)

@@ -239,9 +239,7 @@ def test_a_network_adds_to_its_base_mixtures_denoiser(case, mean, variance, data
     best = oracles.best_diffusion(case.plain.betas, mean, variance)
     given = case.model.base.given  # Independent of the row.
     centre, spread = tensor([[mean] + [0] * given]), tensor([[variance] + [1] * given]).diag_embed()
-    case.model.base.set(
-        Components(tensor([1]), centre, spread), tensor([0]), case.model.space.units
-    )
+    case.model.base.set(Components(tensor([1]), centre, spread), tensor([0]), case.model.codec)
     both = case.per_cell(
         lambda x, t: sum(o.estimates(x, int(t))[1] for o in (best, case.oracle)), t[:, None]
     )

@@ -12,8 +12,8 @@ from scipy import stats
 
 import probgen
 from probgen.maths import ghk
+from probgen.maths.cells import Cells
 from probgen.maths.mixture import Components, EigenMixture, Experts
-from probgen.maths.region import Region
 
 claim, unmet = pytest.mark.claim, pytest.mark.unmet
 seeds = st.integers(0, 2**32).map(np.random.default_rng)
@@ -34,7 +34,7 @@ def density(mixture, x, columns=slice(None)):
 
 def draws(mixture, lower, upper, n):
     lower, upper = torch.tensor(lower)[None], torch.tensor(upper)[None]
-    region = Region(torch.stack([lower, torch.zeros_like(lower), upper], 1))
+    region = Cells.boxes(lower, torch.zeros_like(lower), upper)
     found = ghk.draw(Components(*map(torch.tensor, mixture)), region, n)
     return found.points[0].numpy(), found.log_weights[0].exp().numpy()
 
@@ -59,9 +59,9 @@ SUPPORTS = {"size": "positive", "share": "bounded:0:1"}
 def test_the_jacobian_is_that_of_the_map_to_internal_coordinates(rng):
     frame = skewed(rng).assign(change=rng.standard_t(2, 150))
     model = probgen.DDPM.from_data(frame, types=SUPPORTS, width=2).double()
-    x = model.space.read(frame[:5])
-    for row, found in zip(x, model.space.log_jacobian(x), strict=True):
-        jacobian = torch.autograd.functional.jacobian(lambda v: model.internal(v[None])[0], row)
+    x = model.schema.read(frame[:5])
+    for row, found in zip(x, model.cells(x).log_jacobian, strict=True):
+        jacobian = torch.autograd.functional.jacobian(lambda v: model.cells(v[None]).middle[0], row)
         assert float(found) == pytest.approx(float(jacobian.slogdet()[1]), abs=1e-9)
 
 

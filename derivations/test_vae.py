@@ -40,6 +40,7 @@ from derivations.compare import (
     tensor,
 )
 from derivations.oracles import mp, rounded_gaussian
+from probgen.maths.cells import Cells
 from probgen.maths.warp import interpolate
 from probgen.seeding import seeded
 from probgen.testing import LinearGaussian
@@ -158,7 +159,7 @@ def test_the_standard_error_is_that_of_the_draws(case, draws):
     with balanced_noise():  # The same draws, one to a row.
         rows = x.expand(PARTICLES, 1)
         context = None if case.context is None else torch.full_like(rows, case.context)
-        outcomes = case.model.cost(rows, context).repeat(draws // PARTICLES)
+        outcomes = case.model.cost(Cells.points(rows), context).repeat(draws // PARTICLES)
     close(estimate.value, -outcomes.mean(), outcomes.abs().max())
     close(estimate.stderr, stats.sem(floats(outcomes)), outcomes.abs().max())
 

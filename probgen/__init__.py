@@ -6,6 +6,7 @@ Names are imported on first use, so that the command line starts without torch.
 lazy import probgen.plot as plot
 lazy from probgen.api.comparing import compare
 lazy from probgen.api.ddpm import DDPM
+lazy from probgen.api.fitting import fit
 lazy from probgen.api.importing import from_diffusers
 lazy from probgen.api.learning import learn
 lazy from probgen.api.loading import load
@@ -17,7 +18,6 @@ lazy from probgen.bayes.posterior import posterior
 lazy from probgen.maths.schedule import Schedule
 lazy from probgen.tasks.scoring.estimate import Estimate
 lazy from probgen.training.history import History
-lazy from probgen.training.loop import fit
 
 __version__ = "0.2.0"
 __all__ = [

@@ -1,8 +1,15 @@
-"""Checks on the plain arguments that every layer takes."""
+"""Checks on the plain arguments that every layer takes, and warnings."""
 
 import math
+import warnings
 from collections.abc import Collection
 from numbers import Integral, Real
+from pathlib import Path
+
+
+def warn(message: str) -> None:
+    """Issue a warning at the user's own line."""
+    warnings.warn(message, skip_file_prefixes=(str(Path(__file__).parent / "_")[:-1],))
 
 
 def check_int(name: str, value: object, least: int = 1, most: float = math.inf) -> int:

@@ -27,7 +27,7 @@ ROADS = {
     "forward": traced(Trace_ELBO(), "model", "forward_guide"),
     "one step": traced(Trace_ELBO(), "step_model", "step_guide"),
     "one step, mean field": traced(TraceMeanField_ELBO(), "step_model", "step_guide"),
-    "closed form": lambda ddpm, x: -ddpm.cost(x, None).mean(),
+    "closed form": lambda ddpm, x: -ddpm.cost(ddpm.cells(x), None).mean(),
 }
 
 

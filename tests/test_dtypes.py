@@ -151,9 +151,9 @@ def beside_numbers(values):
 
 def round_trip(frame, **options):
     """Return a frame as a saved model reads it and writes it again."""
-    space = reloaded(small("VAE", frame, **options)).space
-    return space.write(
-        space.to_data(space.units.to_internal(space.coded(space.read(frame)), torch.float64))
+    codec = reloaded(small("VAE", frame, **options)).codec
+    return codec.schema.write(
+        codec.decode(codec.points(codec.schema.read(frame), torch.float64).middle)
     )
 
 
@@ -260,7 +260,7 @@ def test_large_integers_in_a_context_stay_apart():
 def test_only_a_spike_has_its_mass():
     spike = 1_700_000_000
     frame = pd.DataFrame({"it": np.r_[[spike] * 100, spike + np.arange(-100, 100)]})
-    codes = small("VAE", frame).space.codes
+    codes = small("VAE", frame).codec.codes
     lower, _, upper = codes.bounds(spike + torch.arange(-70.0, 71, dtype=torch.float64)[:, None])
     widths = (upper - lower).flatten()
     assert (widths > 2).nonzero().flatten().tolist() == [70]
@@ -274,7 +274,7 @@ def test_days_at_local_midnight_have_a_daily_grid(zone):
     assert str(model.types.columns[0]) == "date, to 1 day"
     assert set(model.sample(500).it.dt.time) == {dt.time(0)}
     elsewhere = frame.assign(it=frame.it.dt.tz_convert("Asia/Tokyo"))
-    assert torch.equal(model.space.read(elsewhere), model.space.read(frame))
+    assert torch.equal(model.schema.read(elsewhere), model.schema.read(frame))
 
 
 def test_arrows_float32_keeps_its_grid():

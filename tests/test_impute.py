@@ -11,8 +11,8 @@ from scipy import stats
 
 import probgen
 from probgen.maths import ghk, truncated
+from probgen.maths.cells import Cells
 from probgen.maths.mixture import Components
-from probgen.maths.region import Region
 from probgen.tabular import mixtures, stacking
 from probgen.testing import GaussianMixture, LinearGaussian
 from tests.helpers import FAMILIES, assert_mean, exact_denoiser, fit, small
@@ -170,7 +170,7 @@ def test_the_truncated_normal(low, high):
 def test_a_mixtures_mass_in_a_box():
     parts = Components(MIXTURE.weights, MIXTURE.means, MIXTURE.covariances)
     lower, upper = torch.tensor([[-0.2, -math.inf]]), torch.tensor([[1.0, 0.7]])
-    x, log_weights, _ = ghk.draw(parts, Region.between(lower, upper, upper), 20_000)
+    x, log_weights, _ = ghk.draw(parts, Cells.boxes(lower, upper, upper), 20_000)
     rows = MIXTURE.sample(400_000)
     inside = ((rows > lower) & (rows < upper)).all(1, keepdim=True)
     ours = log_weights[0, :, None].exp() * torch.cat([x[0], x[0, :, :1] ** 0], 1)

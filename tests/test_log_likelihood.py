@@ -9,7 +9,7 @@ from scipy import special, stats
 
 import probgen
 from probgen import DDPM, VAE, HierarchicalVAE, Schedule
-from probgen.tasks.scoring.latent import pareto_k
+from probgen.tasks.importance import pareto_k
 from probgen.testing import GaussianMixture, LinearGaussian
 from tests.helpers import FAMILIES, assert_mean, fit, linear_vae, random_mixture, small
 
@@ -99,7 +99,7 @@ def test_rows_get_the_same_value_together_and_singly():
 def test_pareto_k_finds_the_tail(k):
     weights = torch.tensor(stats.genpareto.rvs(k, size=(20_000, 100), random_state=0))
     # Its prior pulls the fit towards 1/2 by ten weights' worth, of the 424 in the tail.
-    assert_mean(pareto_k(weights / weights.mean(0)), (424 * k + 5) / 434)
+    assert_mean(pareto_k(weights.T.log()), (424 * k + 5) / 434)
 
 
 @pytest.mark.parametrize(

@@ -181,7 +181,7 @@ def test_when_time_is_up_it_tries_nothing_more(monkeypatch):
         (lambda x: probgen.Mixture.from_data(x).impute(x.where(x > 0, torch.nan)), "no components"),
         (lambda x: fitted(x, steps=10), "steps= has no meaning"),
         (lambda x: fitted(x[:3]), "at least 5"),
-        (lambda x: probgen.Mixture((300,)), "up to 256 columns"),
+        (lambda x: probgen.Mixture((1100,)), "up to 1024 columns"),
         (lambda x: probgen.Mixture((1, 4, 4)), "Use a VAE"),
         (lambda x: probgen.plot.latents(fitted(x), x), "plot its samples"),
     ],

@@ -62,7 +62,7 @@ def test_binary_cells_come_as_probabilities():
 def test_a_tables_row_rounds_to_a_sample():
     frame = pd.DataFrame({"n": torch.poisson(torch.ones(80)).long(), "c": list("aabc") * 20})
     model = small("DDPM", frame, timesteps=300)
-    assert_same_law(many(model, 4000).round(), model.space.read(model.sample(4000)).float())
+    assert_same_law(many(model, 4000).round(), model.schema.read(model.sample(4000)).float())
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -161,7 +161,7 @@ def of_kind(family, kind, given):
     }[kind]()
     context = {None: None, "covariates": torch.randn(120, 2), "label": torch.arange(120) % 3}[given]
     model = small(family, data, context, width=4, **options)
-    return model, model.space.read(data), context
+    return model, model.schema.read(data), context
 
 
 KINDS = [(family, kind) for family in FAMILIES for kind in ("array", "table", "image", "pixels")]

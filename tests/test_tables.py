@@ -181,10 +181,10 @@ def test_dates_read_alike_however_they_are_written(days):
 )
 def test_a_column_survives_the_round_trip(values):
     frame = pd.DataFrame({"a": values})
-    space = probgen.VAE.from_data(frame).space
+    codec = probgen.VAE.from_data(frame).codec
     whole = frame.dropna().reset_index(drop=True)
-    back = space.to_data(space.units.to_internal(space.coded(space.read(whole)), torch.float64))
-    pd.testing.assert_frame_equal(space.write(back), whole)
+    back = codec.decode(codec.points(codec.schema.read(whole), torch.float64).middle)
+    pd.testing.assert_frame_equal(codec.schema.write(back), whole)
 
 
 @pytest.mark.parametrize(
@@ -308,7 +308,7 @@ def test_a_model_built_from_a_shape_keeps_every_column():
 
 
 def test_a_very_wide_table_with_labels_gets_only_a_bound():
-    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(10, 256))).assign(c=[*"ab"] * 5)
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(10, 1024))).assign(c=[*"ab"] * 5)
     model = small("DDPM", frame, timesteps=200)
     assert model.log_likelihood(frame[:1]).method == "bound"
     with pytest.raises(ValueError, match="cannot score labels"):

@@ -22,16 +22,18 @@ def skewed(n):
 
 def test_the_map_is_invertible_and_its_jacobian_is_its_derivative():
     x, _ = skewed(2000)
-    units = DDPM.from_data(x).space.units
-    assert len(units.knots)
+    codec = DDPM.from_data(x).codec
+    assert len(codec.warp.knots)
     rows = torch.cat([x[:5], torch.tensor([[-50, 7, 100, 3.0]])])
-    assert torch.allclose(units.to_data(units.to_internal(rows, x.dtype)), rows)
+    assert torch.allclose(codec.decode(codec.points(rows, x.dtype).middle), rows)
     for row in rows:
         derivative = torch.autograd.functional.jacobian(
-            lambda v: units.to_internal(v, x.dtype), row
+            lambda v: codec.points(v, x.dtype).middle, row
         )
         free = [0, 2, 3]
-        assert torch.allclose(derivative[free][:, free].logdet(), units.log_jacobian_at(row))
+        assert torch.allclose(
+            derivative[free][:, free].logdet(), codec.points(row, x.dtype).log_jacobian
+        )
 
 
 def test_skew_and_heaps_are_learned_at_once_and_the_losses_are_in_the_datas_units():
@@ -52,7 +54,7 @@ def test_a_mixture_is_recovered_and_gets_no_warp():
     x, test = mixture.sample(3000), mixture.sample(500)
     model = DDPM.from_data(x)
     fit(model, x, steps=4)
-    assert not len(model.space.units.knots)
+    assert not len(model.codec.warp.knots)
     assert (mixture.log_prob(test) - model.log_likelihood(test).value).mean() < 0.1
 
 
@@ -101,7 +103,7 @@ def test_no_part_of_the_mixture_is_one_row():
     x[:6] *= 15
     model = DDPM.from_data(x)
     fit(model, x, steps=1, validation=0)
-    assert torch.cdist(model.internal(x[:6]).double(), model.base.means).min() > 0.01
+    assert torch.cdist(model.cells(x[:6]).middle.double(), model.base.means).min() > 0.01
 
 
 def test_from_data_is_deterministic_and_a_first_fit_does_the_same(tmp_path):
@@ -121,11 +123,11 @@ def test_from_data_is_deterministic_and_a_first_fit_does_the_same(tmp_path):
     assert torch.equal(bare.log_likelihood(x[:3]).value, expected)
     fit(built, x + torch.tensor([1, 0, 1, 1]), steps=4)  # Nothing but the weights is learned again.
     assert torch.equal(built.base.means, bare.base.means)
-    assert torch.equal(built.space.units.knots, bare.space.units.knots)
+    assert torch.equal(built.codec.warp.knots, bare.codec.warp.knots)
 
 
 def test_your_own_network_sees_standardised_columns_unless_you_ask():
     x, _ = skewed(500)
     for model in (DDPM.from_data(x, network=lambda x, t: x), DDPM.from_data(x, tabular=False)):
-        assert np.allclose(model.internal(x)[:, 0], stats.zscore(x[:, 0].numpy()), atol=1e-5)
-    assert len(DDPM.from_data(x, network=lambda x, t: x, tabular=True).space.units.knots)
+        assert np.allclose(model.cells(x).middle[:, 0], stats.zscore(x[:, 0].numpy()), atol=1e-5)
+    assert len(DDPM.from_data(x, network=lambda x, t: x, tabular=True).codec.warp.knots)

@@ -1,5 +1,6 @@
 import copy
 import math
+import pickle
 
 import numpy as np
 import pandas as pd
@@ -80,8 +81,13 @@ def test_units_never_change_once_the_weights_mean_something(tmp_path):
     def by_svi(model):
         SVI(model.model, model.guide, Adam({}), Trace_ELBO()).step(x - 100)
 
-    def by_hand(model):
-        model.log_scale.data += 0.1
+    def by_own_loop(model):
+        torch.autograd.grad(model.decode(torch.zeros(1, 2)).log_prob(x).sum(), model.log_scale)
+
+    def by_svi_of_a_copy(model):
+        by_svi(copied := pickle.loads(pickle.dumps(copy.deepcopy(model))))
+        assert not model.trained
+        return copied
 
     def by_loading(model):
         model.save(tmp_path / "model")
@@ -90,7 +96,7 @@ def test_units_never_change_once_the_weights_mean_something(tmp_path):
     def by_asking(model):
         fit(model, x, steps=1, learn_units=False)
 
-    for touch in (by_fit, by_svi, by_hand, by_loading, by_asking):
+    for touch in (by_fit, by_svi, by_own_loop, by_svi_of_a_copy, by_loading, by_asking):
         model = probgen.VAE((2,))
         model = touch(model) or model
         fit(model, x, steps=1)

@@ -70,7 +70,7 @@ def test_pyro_and_the_closed_form_agree_in_value_and_gradient(family, beta, elbo
     gaps = [
         value_and_slope(elbo.differentiable_loss(model.model, model.guide, x) / len(x))
         - value_and_slope(
-            model.cost(model.internal(x), None).mean() + x.std(0, correction=0).log().sum()
+            model.cost(model.cells(x), None).mean() + x.std(0, correction=0).log().sum()
         )
         for _ in range(40)
     ]

@@ -117,7 +117,9 @@ def decode(weights, z):
 
     h = linear("first", z)
     h = h + linear("outer.0", jax.nn.silu(linear("inner.0", jax.nn.silu(h))))
-    return weights["space.units.shift"] + weights["space.units.scale"] * linear("last", h)
+    return weights["codec.standardization.shift"] + weights["codec.standardization.scale"] * linear(
+        "last", h
+    )
 
 
 def hierarchy(weights, treated, who, at, y):

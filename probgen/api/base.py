@@ -2,9 +2,8 @@
 
 import logging
 from abc import abstractmethod
-from collections.abc import Callable
-from dataclasses import asdict, replace
-from functools import wraps
+from dataclasses import asdict
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -14,33 +13,16 @@ lazy from pandas import DataFrame
 from probgen.api.blueprint import Blueprint
 from probgen.bayes import learned_prior
 from probgen.chains.chain import Chain
-from probgen.data import novelty
 from probgen.data.arrays import Data
 from probgen.data.table import Table
 from probgen.storage import files
-from probgen.tabular.setup import is_table
 from probgen.tasks import imputing, sampling
 from probgen.tasks.scoring.estimate import Estimate
-from probgen.training import preparing
+from probgen.tasks.scoring.rows import Scorer, ScorerFactory, score
+from probgen.training import codecs
 from probgen.training.history import History
-
-
-def scores[**P](method: Callable[P, Estimate]) -> Callable[P, Estimate]:
-    """Make a model's method of (x, context) allow for novel values."""
-
-    @wraps(method)
-    def scoring(self: Family, x: Any, *args: Any, **kwargs: Any) -> Estimate:
-        self.note_if_untrained()
-        found = novelty.find(self.space, x, off_grid=True)
-        if found is None or (found.novel.any() and not self.scores_gaps):
-            return method(self, x, *args, **kwargs)  # type: ignore[arg-type]
-        novelty.warn(self.space, found, "are scored as very unlikely")
-        estimate = method(self, found.hidden(), *args, **kwargs)  # type: ignore[arg-type]
-        gain = novelty.log_chance(self.space, found).to(estimate.value)
-        terms = {k: v + gain if k == "reconstruction" else v for k, v in estimate.terms.items()}
-        return replace(estimate, value=estimate.value + gain, terms=terms)
-
-    return scoring  # type: ignore[return-value]
+from probgen.training.recipe import Recipe
+from probgen.training.sources import ArraySource
 
 
 class Family(Chain):
@@ -61,7 +43,7 @@ class Family(Chain):
 
     def _built(self, options: dict[str, Any], networks: dict[str, Any]) -> None:
         """Finish a constructor, taking on the device and dtype of the user's networks."""
-        contexts, likelihood = self.contexts, self.space.likelihood
+        contexts, likelihood = self.contexts, self.codec.likelihood
         self.options = {
             "shape": list(self.shape),
             "likelihood": likelihood.name,
@@ -78,7 +60,7 @@ class Family(Chain):
             (p for key, p in self.named_parameters() if key.startswith(prefixes)), self.like
         )
         self.to(like.device, like.dtype)
-        self.mark_untrained()
+        self.mark_trained(False)
 
     @classmethod
     def from_data(
@@ -95,28 +77,33 @@ class Family(Chain):
                 "ordinal", "categorical", "date", "date:FORMAT" or "ignore".
             options: Any of the constructor's.
         """
-        model = Blueprint.of(data, context, types, options).build(cls)
-        preparing.set_up(model, data, context)
-        return model
+        return Blueprint.of(data, context, types, options).build(cls).with_codecs(data, context)
+
+    def with_codecs(self, data: Any, context: Any) -> Self:
+        """Fit the codecs of a new model, to rows that its likelihood need not yet take."""
+        source = ArraySource(self, data, context, None, "data", checked=False)
+        fitted = codecs.fitted(self.recipe.transforms, source, *source.split(None), anew=False)
+        self.codec, self.contexts = fitted
+        return self
 
     @property
     def types(self) -> Table | None:
         """The types of the columns, if the model was built from a DataFrame. Print it to see."""
-        return self.space.table
+        return self.schema.table
 
     @property
-    def scores_gaps(self) -> bool:
-        return self.takes_regions or is_table(self.space)
+    @abstractmethod
+    def recipe(self) -> Recipe:
+        """What it asks of `fit`."""
 
-    def note_if_untrained(self) -> None:
+    def _note_if_untrained(self) -> None:
         """Say, once, that a result comes from the built-in networks' random first weights."""
-        if not (self._checked or self.own_networks or self.fits_by_em) and self.untrained:
+        if not (self._checked or self.own_networks or self.trained) and self.recipe.objectives:
             logging.getLogger("probgen").warning(
                 "This %s has not been trained. Call probgen.fit(model, data) first.", self.family
             )
         self._checked = True
 
-    @scores
     def elbo(
         self, x: Any, context: Any = None, *, samples: int | None = None, seed: int | None = None
     ) -> Estimate:
@@ -126,11 +113,11 @@ class Family(Chain):
             x: Rows in the data's units.
             context: A label or covariates, one per row or one for all.
             samples: About how many network evaluations to spend on each row. A VAE's default
-                is 64 draws of its latents. A DDPM's is every step for small rows, and 200 for
-                rows of 512 cells or more. Below T it draws steps at random, still without bias.
+                is 64 draws of its latents. A DDPM's is every step for small rows, falling to
+                200 at 512 cells. Below T it draws steps at random, still without bias.
                 A Mixture's guide is exact, so its bound is its `log_likelihood`.
         """
-        return self._bound(x, context, samples, seed)
+        return self._score(partial(self._bound, samples), x, context, seed)
 
     @abstractmethod
     def log_likelihood(
@@ -145,9 +132,9 @@ class Family(Chain):
 
         With `mean=True` each row is the decoder's mean, and so no longer a draw of p(x).
         """
-        self.note_if_untrained()
+        self._note_if_untrained()
         sampler = self._sampler("mean" if mean else "draw")
-        return self.space.write(sampling.sample(self, n, context, seed, sampler), draws=not mean)
+        return self.schema.write(sampling.sample(self, n, context, seed, sampler), draws=not mean)
 
     def prior(
         self,
@@ -171,7 +158,7 @@ class Family(Chain):
             A tensor of shape (*plates, *shape), in the data's units. A binary cell is its
             probability of being 1, and a discretized one is not yet rounded.
         """
-        self.note_if_untrained()
+        self._note_if_untrained()
         sampler = self._sampler("mean" if mean else "smooth")
         return learned_prior.draw(self, name, context, sampler, dtype)
 
@@ -183,7 +170,7 @@ class Family(Chain):
         Returns:
             A tensor of shape (draws, *x.shape), or for a DataFrame a list of completed copies.
         """
-        self.note_if_untrained()
+        self._note_if_untrained()
         return imputing.impute(self, self._complete, x, context, draws, seed)
 
     def save(self, path: files.PathLike) -> None:
@@ -195,9 +182,9 @@ class Family(Chain):
             else self.options,
             "own_networks": self.own_networks,
             # With no units set, it may hold a network that was trained on the data as it is.
-            "untrained": self.untrained and self.space.units.is_set,
+            "untrained": not self.trained and self.codec.fitted,
             "dtype": str(self.like.dtype).removeprefix("torch."),
-            "columns": self.space.columns,
+            "columns": self.schema.columns,
             "context_columns": self.contexts.columns,
             # Without the time, so that one run always gives one file.
             "history": self.history and asdict(self.history) | {"seconds": 0.0},
@@ -207,9 +194,13 @@ class Family(Chain):
         }
         files.write(path, "model", contents, dict(self.state_dict()) | self.fixed_tensors())
 
+    def _score(self, factory: ScorerFactory, x: Any, context: Any, seed: int | None) -> Estimate:
+        self._note_if_untrained()
+        return score(self, factory, x, context, seed)
+
     @abstractmethod
-    def _bound(self, x: Any, context: Any, samples: int | None, seed: int | None) -> Estimate:
-        """Return what `elbo` does."""
+    def _bound(self, samples: int | None, x: Tensor, context: Tensor | None) -> Scorer:
+        """Return the scorer behind `elbo`, for these rows."""
 
     @abstractmethod
     def _sampler(self, ending: sampling.Ending) -> sampling.Sampler:

@@ -4,15 +4,19 @@ import logging
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
+import torch
+
 from probgen.chains.chain import Chain
-from probgen.data.arrays import as_tensor, column_names
+from probgen.data.arrays import as_tensor, column_names, in_pieces
 from probgen.data.context import infer_options, infer_table, width_of
+from probgen.data.schema import integer_table
 from probgen.data.table import Table
 
 
 class Blueprint(NamedTuple):
     shape: tuple[int, ...]
     table: Table | None
+    columns: list[str | int] | None
     given: Table | None  # The context's.
     options: dict[str, Any]
 
@@ -23,15 +27,33 @@ class Blueprint(NamedTuple):
             options["context_dim"] = width_of(given)
         elif context is not None and not (options.get("classes") or options.get("context_dim")):
             options |= infer_options(context)
-        return cls((len(table.columns),) if table else _row_shape(data), table, given, options)
+        if table is not None:
+            return cls((len(table.columns),), table, table.names, given, options)
+        shape = _row_shape(data)
+        if column_names(data) is None and not {"likelihood", "levels", "scale"} & _stated(options):
+            table = integer_table(data)
+            options |= {} if table else _likelihood_of_pixels(data)
+        return cls(shape, table, None, given, options)
 
     def build[F: Chain](self, family: type[F], **options: Any) -> F:
-        """Return a model that has no units yet."""
+        """Return a model that has no fitted codecs yet."""
         model = family(self.shape, **self.options | options)  # type: ignore[arg-type]
         if self.table is not None:
-            model.space.set_table(self.table)
-        model.contexts.table = self.given
+            model.codec = model.codec.replace(schema=model.schema.typed(self.table, self.columns))
+        model.contexts = model.contexts.replace(table=self.given)
         return model
+
+
+def _stated(options: dict[str, Any]) -> set[str]:
+    return {name for name, value in options.items() if value is not None}
+
+
+def _likelihood_of_pixels(data: Any) -> dict[str, Any]:
+    """Integers from 0 to 255, in images or very wide rows, are discretized."""
+    x = as_tensor(data, "data", convert=False)
+    if x.is_floating_point() or not all(v.min() >= 0 and v.max() <= 255 for v in in_pieces(x)):
+        return {}
+    return {"likelihood": "discretized", "levels": 2 if x.dtype == torch.bool else 256}
 
 
 def _row_shape(data: Any) -> tuple[int, ...]:

@@ -33,7 +33,7 @@ def compare(
     if others := [name for name, model in models.items() if not isinstance(model, Family)]:
         raise ValueError(f"{others[0]!r} is no probgen model. Pass a VAE, a DDPM or a loaded one.")
     _check_alike(models)
-    if len(next(iter(models.values())).space.read(x, new_labels=True)) < 2:
+    if len(next(iter(models.values())).schema.read(x, new_labels=True)) < 2:
         raise ValueError("A standard error over rows needs at least two. Pass more held-out rows.")
     estimates = {
         name: model.log_likelihood(x, context if model.contexts.width else None, seed=seed)
@@ -77,14 +77,14 @@ def _check_alike(models: Mapping[str, Family]) -> None:
     """Refuse numbers that are not in the same units."""
 
     def kind(model: Family) -> str:
-        likelihood = model.space.likelihood
+        likelihood = model.codec.likelihood
         discrete = likelihood.support.is_discrete or isinstance(likelihood, Bernoulli)
         return "mass" if discrete else "density"
 
     def cells(model: Family) -> Any:
-        free = (model.space.units.scale > 0).tolist()
+        free = model.codec.free.tolist()
         return {
-            str(name) for name, used in zip(model.space.columns or (), free, strict=True) if used
+            str(name) for name, used in zip(model.schema.columns or (), free, strict=True) if used
         }
 
     def measure(model: Family) -> Any:
@@ -108,10 +108,8 @@ def _check_alike(models: Mapping[str, Family]) -> None:
                 f"{first_name!r} and {name!r} differ in which columns have a mass, or on what "
                 "grid, so they cannot be ranked. Build both from one table, with the same types=."
             )
-        named = model.space.columns is not None and first.space.columns is not None
-        if model.space.units.dim != first.space.units.dim or (
-            named and cells(model) != cells(first)
-        ):
+        named = model.schema.columns is not None and first.schema.columns is not None
+        if model.codec.dim != first.codec.dim or (named and cells(model) != cells(first)):
             raise ValueError(
                 f"{first_name!r} and {name!r} model different cells (a constant column does not "
                 "count), so their densities cannot be ranked. Build both from the same columns."

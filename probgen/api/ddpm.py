@@ -1,19 +1,22 @@
 """The denoising diffusion probabilistic model."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from pyro.distributions import TorchDistribution
 from torch import Tensor
 
-from probgen.api.base import Family, scores
+from probgen.api.base import Family
 from probgen.bayes import learned_prior
+from probgen.chains.base_mixture import suits_mixture
 from probgen.chains.diffusion import DiffusionChain
 from probgen.checks import one_of, positive
 from probgen.data.arrays import Data, as_tensor
-from probgen.data.context import ContextSpace
-from probgen.data.rows import RowSpace
+from probgen.data.codec import Codec
+from probgen.data.context import ContextCodec
+from probgen.data.schema import MAX_TABLE_COLUMNS, Schema
 from probgen.maths import likelihoods
 from probgen.maths.precision import without_tf32
 from probgen.maths.prediction import PREDICTIONS, VARIANCES, Blend, Reverse, blend
@@ -23,13 +26,14 @@ from probgen.networks import defaults
 from probgen.networks.calling import Network
 from probgen.networks.diffusers_unet import DiffusersUNet
 from probgen.seeding import seeded
-from probgen.tabular import setup
 from probgen.tasks import imputing, sampling
 from probgen.tasks.scoring import dequantized
 from probgen.tasks.scoring.estimate import Estimate
-from probgen.training import variances
-
-BETAS = "schedule.betas"  # Their name in a model's file.
+from probgen.tasks.scoring.rows import Scorer
+from probgen.training import initial, variances
+from probgen.training.denoising import StepObjective
+from probgen.training.recipe import Recipe, Transforms
+from probgen.training.sources import Source
 
 
 class DDPM(DiffusionChain, Family):
@@ -56,7 +60,7 @@ class DDPM(DiffusionChain, Family):
         guidable: Whether `fit` withholds a tenth of the contexts, so that `sample` can take
             `guidance`. By default, yes for the built-in network.
         tabular: Whether to warp and whiten the columns, and have the network correct a Gaussian
-            mixture. By default, yes for the built-in network on up to 256 real columns.
+            mixture. By default, yes for the built-in network on up to 1024 real columns.
         unet: The config of a diffusers `UNet2DModel`, to build in place of the built-in network.
         width, depth: The size of the built-in network.
         seed: Seeds its first weights.
@@ -87,11 +91,11 @@ class DDPM(DiffusionChain, Family):
         seed: int | None = None,
     ) -> None:
         one_of("A DDPM's likelihood", likelihood, ("gaussian", "discretized"))
-        space = RowSpace(shape, likelihoods.by_name(likelihood, levels))
+        codec = Codec(Schema.of(shape, likelihoods.by_name(likelihood, levels)))
         built_in = network is None and unet is None
         guidable = built_in if guidable is None else bool(guidable)
-        contexts = ContextSpace(classes, context_dim, optional=guidable)
-        schedule = _default_schedule(space.likelihood.levels) if schedule is None else schedule
+        contexts = ContextCodec(classes, context_dim, optional=guidable)
+        schedule = _default_schedule(codec.likelihood.levels) if schedule is None else schedule
         if not isinstance(schedule, Schedule):
             raise ValueError(
                 f"schedule must be a Schedule, got {type(schedule).__name__}. Use "
@@ -103,20 +107,34 @@ class DDPM(DiffusionChain, Family):
             prediction or ("velocity" if built_in else "noise"), variance, decoder_variance
         )
         switches = {"clip": bool(clip), "whole_steps": bool(whole_steps), "guidable": guidable}
-        switches["tabular"] = _tabular(space, tabular, built_in)
+        tabular = _tabular(codec, tabular, built_in)
         own = {"network": network}
-        size = defaults.size(space.shape, width, depth, diffusion=True)
+        size = defaults.size(codec.shape, width, depth, diffusion=True)
         with seeded(seed):
             if network is None and unet is not None:
                 network = DiffusersUNet(unet)
             elif network is None:
-                sizes = (space.shape, schedule.timesteps, contexts.width, size)
+                sizes = (codec.shape, schedule.timesteps, contexts.width, size)
                 network = defaults.denoiser(*sizes, pair=variance == "learned")
-        super().__init__(space, contexts, schedule, network, reverse, **switches)
+        super().__init__(codec, contexts, schedule, network, reverse, **switches)
         options = {name: v for name, v in reverse._asdict().items() if name != "errors"}
-        self._built(options | switches | {"unet": unet} | size._asdict(), own)
+        self._built(options | switches | {"tabular": tabular, "unet": unet} | size._asdict(), own)
 
-    @scores
+    @property
+    def recipe(self) -> Recipe:
+        tabular = self.options["tabular"]
+
+        def initialize(train: Source, deadline: float) -> None:
+            if tabular and suits_mixture(self.codec, self.contexts):
+                initial.fit_mixture(train, deadline, of_boxes=False)
+
+        names = ("elbo", "hybrid" if self.variance == "learned" else "noise")
+        objectives = dict.fromkeys(names, StepObjective)
+        # A gradient from one step per row is far noisier than a VAE's, so each takes 256 draws.
+        if tabular:
+            return Recipe(Transforms.WHITENING, initialize, objectives, batch_size=128, samples=2)
+        return Recipe(Transforms.STANDARDIZATION, initialize, objectives, batch_size=256)
+
     def log_likelihood(
         self,
         x: Any,
@@ -135,21 +153,21 @@ class DDPM(DiffusionChain, Family):
                 32 by default. It is exact if a row has no more cells than that.
         """
         # Over the labels of a very wide table, the flow's density cannot be integrated well.
-        labelled = self.space.codes is not None and bool(self.space.codes.labelled.any())
-        integrable = setup.is_table(self.space) or not labelled
+        labelled = self.codec.codes is not None and bool(self.codec.codes.labelled.any())
+        integrable = self.schema.is_table or not labelled
         method = method or ("flow" if self.flows and integrable else "bound")
         if one_of("method", method, ("flow", "bound")) == "bound":
-            return dequantized.elbo(self, x, context, samples, seed)
-        if self.space.likelihood.levels:
+            return self.elbo(x, context, samples=samples, seed=seed)
+        if self.codec.likelihood.levels:
             raise ValueError(
                 'The flow has a density, but discretized data needs a mass. Use method="bound".'
             )
         if not integrable:
             raise ValueError(
-                f"The flow cannot score labels in a table of over {setup.MAX_COLUMNS} columns. "
+                f"The flow cannot score labels in a table of over {MAX_TABLE_COLUMNS} columns. "
                 'Use method="bound".'
             )
-        return dequantized.flow_likelihood(self, x, context, samples, seed)
+        return self._score(partial(dequantized.flow_likelihood, self, samples), x, context, seed)
 
     def refit_variances(self, x: Any, context: Any = None, *, seed: int | None = None) -> None:
         """Set each reverse step's variance to the one that gives these rows the best bound.
@@ -184,7 +202,7 @@ class DDPM(DiffusionChain, Family):
                 tensor of shape (steps + 1, n, *shape).
             bfloat16: Whether a diffusers U-Net may run in bfloat16, where the device has it.
         """
-        self.note_if_untrained()
+        self._note_if_untrained()
         ending: sampling.Ending = "mean" if mean else "draw"
         draw = sampling.diffusion(
             self,
@@ -196,7 +214,7 @@ class DDPM(DiffusionChain, Family):
             bfloat16=bfloat16,
         )
         x = sampling.sample(self, n, context, seed, draw)
-        return x if trajectory else self.space.write(x, draws=not mean)
+        return x if trajectory else self.schema.write(x, draws=not mean)
 
     def prior(
         self,
@@ -256,8 +274,8 @@ class DDPM(DiffusionChain, Family):
             raise ValueError("A learned variance gives each cell its own weight. Use step_kl.")
         return self.coefficients.at(self._steps(t, 1, whole=True), self.like.dtype).noise_weight
 
-    def _bound(self, x: Any, context: Any, samples: int | None, seed: int | None) -> Estimate:
-        return dequantized.elbo(self, x, context, samples, seed)
+    def _bound(self, samples: int | None, x: Tensor, context: Tensor | None) -> Scorer:
+        return dequantized.elbo(self, samples, x, context)
 
     def _sampler(self, ending: sampling.Ending) -> sampling.Sampler:
         return sampling.diffusion(self, None, None, ending)
@@ -266,7 +284,7 @@ class DDPM(DiffusionChain, Family):
         return imputing.from_diffusion(self, x, context, draws)
 
     def _states(self, values: Any, what: str) -> Tensor:
-        return self.space.read(as_tensor(values, what), what).to(self.like)
+        return self.schema.read(as_tensor(values, what), what).to(self.like)
 
     def _steps(self, t: Step, least: int, whole: bool) -> Tensor:
         t = self.schedule.steps(t, least, self.like.device)
@@ -289,13 +307,13 @@ class DDPM(DiffusionChain, Family):
     def _step(
         self, x_0: Any, t: Step, noise: Any, context: Any, least: int
     ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-        x = self.space.read(x_0, "x_0")
-        self.space.check(x, "x_0", training=True, gaps=False)
+        x = self.schema.read(x_0, "x_0")
+        self.codec.check(x, "x_0", training=True, gaps=False)
         eps = self._states(noise, "noise")
         if len(eps) != len(x):
             raise ValueError(f"noise has {len(eps)} rows and x_0 has {len(x)}. Give each its own.")
         t, c = self._conditions(t, context, len(x), least)
-        return self.internal(x, 0.5), t, eps, c
+        return self.cells(x, 0.5).middle, t, eps, c
 
 
 def _reverse(prediction: str, variance: str, decoder_variance: float | None) -> Reverse:
@@ -307,11 +325,11 @@ def _reverse(prediction: str, variance: str, decoder_variance: float | None) -> 
     return Reverse(prediction, one_of("variance", variance, VARIANCES), decoder_variance)
 
 
-def _tabular(space: RowSpace, given: bool | None, built_in: bool) -> bool:
-    possible = setup.is_table(space)
+def _tabular(codec: Codec, given: bool | None, built_in: bool) -> bool:
+    possible = codec.schema.is_table
     if given and not possible:
         raise ValueError(
-            f"tabular=True is for rows of up to {setup.MAX_COLUMNS} real numbers. Leave it out."
+            f"tabular=True is for rows of up to {MAX_TABLE_COLUMNS} real numbers. Leave it out."
         )
     return possible and built_in if given is None else bool(given)
 

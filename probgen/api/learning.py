@@ -14,17 +14,17 @@ lazy from pandas import DataFrame
 from probgen.api.base import Family
 from probgen.api.blueprint import Blueprint
 from probgen.api.ddpm import DDPM
+from probgen.api.fitting import fit
 from probgen.api.mixture import Mixture
 from probgen.api.vae import VAE
+from probgen.chains.base_mixture import suits_mixture
 from probgen.checks import positive
 from probgen.runtime.chunks import take
 from probgen.runtime.devices import choose_device
 from probgen.seeding import seeded
-from probgen.tabular import setup
 from probgen.tabular.sample import Sample, shuffle
-from probgen.training import by_em, holdout, preparing
+from probgen.training import by_em, holdout
 from probgen.training.history import History
-from probgen.training.loop import fit
 from probgen.training.sources import ArraySource, Source
 
 MIN_ROWS = 10
@@ -53,7 +53,7 @@ def learn(
     weights: Any = None,
     groups: Any = None,
     types: Any = None,
-    likelihood: str = "gaussian",
+    likelihood: str | None = None,
     levels: int | None = None,
     max_seconds: float | None = None,
     device: Any = None,
@@ -75,7 +75,8 @@ def learn(
     limit = math.inf if max_seconds is None else positive("max_seconds", max_seconds)
     deadline = (started := time.monotonic()) + limit
     data, context, weights, groups = _weighted_rows(data, context, weights, groups)
-    plan = Blueprint.of(data, context, types, {"likelihood": likelihood, "levels": levels})
+    stated = {"likelihood": likelihood, "levels": levels}
+    plan = Blueprint.of(data, context, types, {k: v for k, v in stated.items() if v is not None})
     if progress and plan.table is not None:
         tqdm.write(str(plan.table), sys.stderr)
     with seeded(seed):
@@ -93,7 +94,7 @@ def learn(
                 contest.skipped.append(family.family)
         name = contest.winner()
         model = contest.candidates[name].model
-        if model.fits_by_em and time.monotonic() < deadline and not contest.interrupted:
+        if not model.recipe.objectives and time.monotonic() < deadline and not contest.interrupted:
             contest.refit(model, deadline)
     model.selection = contest.table(name)
     if progress:
@@ -109,9 +110,7 @@ class _Contest:
         self.candidates: dict[str, Candidate] = {}
         self.interrupted, self.skipped = False, list[str]()
         reader = plan.build(VAE, width=1)
-        self.tabular = reader.space.units.learned and setup.suits_mixture(
-            reader.space, reader.contexts
-        )
+        self.tabular = reader.codec.learns_units and suits_mixture(reader.codec, reader.contexts)
         self.source = self._open(reader)
         self.share = 0.2 if self.tabular and self.source.rows < NETWORK_ROWS else None
         held = self.source.split(self.share)[1]
@@ -127,27 +126,30 @@ class _Contest:
     def networks(self) -> list[type[Family]]:
         if self.tabular:
             return [DDPM, VAE] if self.share is None else []
-        diffuses = self.plan.options["likelihood"] in ("gaussian", "discretized")
+        diffuses = self.plan.options.get("likelihood", "gaussian") in ("gaussian", "discretized")
         return [VAE, DDPM] if diffuses and not self.source.gaps else [VAE]
 
     def enter_mixture(self, name: str, deadline: float, **options: Any) -> None:
         model = self.plan.build(Mixture, **options)
         model.history = by_em.fit(
-            model, self._open(model), deadline, designed=False, share=self.share
+            model.recipe, self._open(model), deadline, designed=False, share=self.share
         )
         self.candidates[name] = Candidate(model, self._score(model, MIXTURE_SCORED))
 
     def refit(self, model: Family, deadline: float) -> None:
         """Give a mixture the held-out rows too, unless there is no time to do as well as before."""
         before = {name: v.clone() for name, v in model.state_dict().items()}
-        if by_em.fit(model, self._open(model), deadline, designed=False).stopped != "converged":
+        if (
+            by_em.fit(model.recipe, self._open(model), deadline, designed=False).stopped
+            != "converged"
+        ):
             model.load_state_dict(before)
 
     def enter_network(
         self, family: type[Family], seconds: float, device: Any, progress: bool
     ) -> None:
         started, model = time.monotonic(), self.plan.build(family)
-        preparing.set_up(model, self.data, self.context)
+        model.with_codecs(self.data, self.context)
         means = {
             name: self._over(c.scores)[0] for name, c in self.candidates.items() if not c.dropped
         }
@@ -161,10 +163,8 @@ class _Contest:
             best = min(history.validation_loss)
             # A diffusion's bound is loose, but at its first check it is just the mixture.
             zero = means["Mixture"] + history.validation_loss[0]
-            score = (zero if model.tabular else 0) - best
-            return (
-                score + DOUBLINGS * (earlier - best) < leader + MARGIN * model.space.units.dim**0.5
-            )
+            score = (zero if family is DDPM else 0) - best
+            return score + DOUBLINGS * (earlier - best) < leader + MARGIN * model.codec.dim**0.5
 
         def stop(history: History) -> bool:
             bar.update(history.steps - bar.n)

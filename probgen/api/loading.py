@@ -54,8 +54,7 @@ def load(path: files.PathLike, *, device: Any = "cpu", **networks: Any) -> Famil
         model.to(target, DTYPES[contents["dtype"]])
         model.load_state_dict(tensors)
         _label(model, contents)
-        if contents["untrained"]:
-            model.mark_untrained()
+        model.mark_trained(not contents["untrained"])
     return model.eval()
 
 
@@ -83,9 +82,9 @@ def describe(path: files.PathLike) -> dict[str, Any]:
 
 
 def _read(path: files.PathLike) -> migrations.File:
-    found = files.read(path, "model")
+    stored = files.read(path, "model")
     with _as_damage(path):
-        return migrations.migrated(*found)
+        return migrations.migrated(*stored)
 
 
 def _built(
@@ -93,7 +92,7 @@ def _built(
 ) -> Family:
     """Build the model that a file describes, but never a larger one than the file holds."""
     options, room = contents["options"], sum(v.numel() for v in tensors.values())
-    if list(tensors["space.units.shift"].shape) != options["shape"]:
+    if list(tensors["codec.standardization.shift"].shape) != options["shape"]:
         raise ValueError("its shape is not that of its units")
     if BETAS in tensors:
         with warnings.catch_warnings():
@@ -113,22 +112,20 @@ def _built(
 
 
 def _tables(contents: dict[str, Any]) -> tuple[Table | None, ...]:
-    found = (contents[key] for key in ("table", "context_table"))
-    return tuple(Table.from_json(table) if table else None for table in found)
+    stored = (contents[key] for key in ("table", "context_table"))
+    return tuple(Table.from_json(table) if table else None for table in stored)
 
 
 def _label(model: Family, contents: dict[str, Any]) -> None:
     """Give a model its columns and its history, and see that it can write a row with them."""
-    space = model.space
-    space.columns, model.contexts.columns = contents["columns"], contents["context_columns"]
-    table, model.contexts.table = _tables(contents)
-    if table is not None:
-        space.set_table(table)
+    table, given = _tables(contents)
+    model.codec = codec = model.codec.replace(schema=model.schema.typed(table, contents["columns"]))
+    model.contexts = model.contexts.replace(table=given, columns=contents["context_columns"])
     model.history = History(**contents["history"]) if contents["history"] else None
     if contents["selection"] is not None:
         model.selection = DataFrame.from_dict(contents["selection"], "index")
-    if space.columns is not None:
-        space.write(space.to_data(model.like.new_zeros(1, *model.shape)))
+    if codec.schema.columns is not None:
+        codec.schema.write(codec.decode(model.like.new_zeros(1, *model.shape)))
 
 
 @contextmanager

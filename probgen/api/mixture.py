@@ -1,20 +1,25 @@
 """The Gaussian mixture, as a model of its own."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from probgen.api.base import Family, scores
+from probgen.api.base import Family
+from probgen.chains.base_mixture import suits_mixture
 from probgen.chains.mixture import MixtureChain
-from probgen.data.context import ContextSpace
-from probgen.data.rows import RowSpace
+from probgen.data.codec import Codec
+from probgen.data.context import ContextCodec
+from probgen.data.schema import MAX_TABLE_COLUMNS, Schema
 from probgen.maths import likelihoods
-from probgen.tabular import setup
 from probgen.tasks import imputing, sampling
 from probgen.tasks.scoring import boxes
 from probgen.tasks.scoring.estimate import Estimate
+from probgen.tasks.scoring.rows import Scorer
+from probgen.training import initial
+from probgen.training.recipe import Recipe, Transforms
 
 
 class Mixture(MixtureChain, Family):
@@ -24,7 +29,7 @@ class Mixture(MixtureChain, Family):
     Densities and conditionals have closed forms.
 
     Args:
-        shape: The number of columns, up to 256.
+        shape: The number of columns, up to 1024.
         classes, context_dim: Make the model conditional, on a label or on covariates.
         single: Fit one plain Gaussian, as a yardstick.
         likelihood, levels, seed: Are there to match the other families. Only "gaussian" is taken.
@@ -43,17 +48,22 @@ class Mixture(MixtureChain, Family):
         levels: int | None = None,
         seed: int | None = None,
     ) -> None:
-        space = RowSpace(shape, likelihoods.by_name(likelihood, levels))
-        contexts = ContextSpace(classes, context_dim)
-        if likelihood != "gaussian" or not setup.suits_mixture(space, contexts):
+        codec = Codec(Schema.of(shape, likelihoods.by_name(likelihood, levels)))
+        contexts = ContextCodec(classes, context_dim)
+        if likelihood != "gaussian" or not suits_mixture(codec, contexts):
             raise ValueError(
-                f"A Mixture takes a table of up to {setup.MAX_COLUMNS} columns, given as many at "
+                f"A Mixture takes a table of up to {MAX_TABLE_COLUMNS} columns, given as many at "
                 'most, with likelihood="gaussian". Use a VAE or a DDPM for other data.'
             )
-        super().__init__(space, contexts, bool(single))
-        self._built({"single": self.single}, {})
+        super().__init__(codec, contexts)
+        self._built({"single": bool(single)}, {})
 
-    @scores
+    @property
+    def recipe(self) -> Recipe:
+        single = self.options["single"]
+        transforms = Transforms.STANDARDIZATION if single else Transforms.WARP
+        return Recipe(transforms, partial(initial.fit_mixture, of_boxes=True, single=single))
+
     def log_likelihood(
         self, x: Any, context: Any = None, *, samples: int | None = None, seed: int | None = None
     ) -> Estimate:
@@ -62,10 +72,12 @@ class Mixture(MixtureChain, Family):
         Args:
             samples: Draws within each row's intervals; 64 by default, and more where that is poor.
         """
-        return boxes.log_likelihood(self, x, context, samples, seed, terms=False)
+        return self._score(
+            lambda *_: boxes.likelihood(self, samples, terms=False), x, context, seed
+        )
 
-    def _bound(self, x: Any, context: Any, samples: int | None, seed: int | None) -> Estimate:
-        return boxes.log_likelihood(self, x, context, samples, seed, terms=True)
+    def _bound(self, samples: int | None, x: Tensor, context: Tensor | None) -> Scorer:
+        return boxes.likelihood(self, samples, terms=True)
 
     def _sampler(self, ending: sampling.Ending) -> sampling.Sampler:
         return sampling.components(self, ending)

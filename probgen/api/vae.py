@@ -8,19 +8,27 @@ from pyro.distributions import TorchDistribution
 from pyro.distributions.util import is_validation_enabled
 from torch import Tensor, nn
 
-from probgen.api.base import Family, scores
+from probgen.api.base import Family
+from probgen.chains.base_mixture import suits_mixture
 from probgen.chains.learned import LearnedChain
 from probgen.checks import check_int, positive
 from probgen.data.arrays import as_tensor, check_finite
-from probgen.data.context import ContextSpace
-from probgen.data.rows import RowSpace
+from probgen.data.codec import Codec
+from probgen.data.context import ContextCodec
+from probgen.data.schema import Schema
 from probgen.maths import likelihoods
+from probgen.maths.gaussian import LinearGaussian
 from probgen.networks import defaults
 from probgen.networks.calling import Network
 from probgen.seeding import seeded
 from probgen.tasks import imputing, sampling
 from probgen.tasks.scoring import bound, latent
 from probgen.tasks.scoring.estimate import Estimate
+from probgen.tasks.scoring.rows import Scorer
+from probgen.training import initial
+from probgen.training.objectives import Objective, WeightedObjective
+from probgen.training.recipe import Recipe, Transforms
+from probgen.training.sources import Source
 
 
 class _Autoencoder(LearnedChain, Family):
@@ -44,12 +52,12 @@ class _Autoencoder(LearnedChain, Family):
         depth: int | None = None,
         seed: int | None = None,
     ) -> None:
-        space = RowSpace(shape, likelihoods.by_name(likelihood, levels))
-        contexts = ContextSpace(classes, context_dim)
-        dims = self._latent_dims(latent_dims, defaults.latent_dim(space.shape))
+        codec = Codec(Schema.of(shape, likelihoods.by_name(likelihood, levels)))
+        contexts = ContextCodec(classes, context_dim)
+        dims = self._latent_dims(latent_dims, defaults.latent_dim(codec.shape))
         if scale is not None:
             scale = positive("scale", scale)
-            if not space.likelihood.has_scale:
+            if not codec.likelihood.has_scale:
                 raise ValueError(f"likelihood={likelihood!r} has no scale. Leave scale= out.")
         if priors is not None and len(priors) != len(dims) - 1:
             raise ValueError(
@@ -57,15 +65,15 @@ class _Autoencoder(LearnedChain, Family):
                 f"not {len(priors)}. priors[0] maps z_2 to the (mean, logvar) of z_1."
             )
         own = {"encoder": encoder, "decoder": decoder, "priors": priors}
-        size = defaults.size(space.shape, width, depth, diffusion=False)
+        size = defaults.size(codec.shape, width, depth, diffusion=False)
         with seeded(seed):
             if encoder is None:
-                encoder = defaults.encoder(space.shape, sum(dims), contexts.width, size)
+                encoder = defaults.encoder(codec.shape, sum(dims), contexts.width, size)
             if decoder is None:
-                decoder = defaults.decoder(space.shape, dims[0], contexts.width, size)
+                decoder = defaults.decoder(codec.shape, dims[0], contexts.width, size)
             if priors is None:
                 priors = [defaults.level_prior(b, a, contexts.width) for a, b in pairwise(dims)]
-        super().__init__(space, contexts, dims, encoder, decoder, priors, scale, beta)
+        super().__init__(codec, contexts, dims, encoder, decoder, priors, scale, beta)
         options = {"scale": scale, "beta": self.beta, **size._asdict()}
         self._built(self._latent_option() | options, own)
 
@@ -80,7 +88,20 @@ class _Autoencoder(LearnedChain, Family):
     def _latent_option(self) -> dict[str, Any]:
         return {"latent_dims": list(self.latent_dims)}
 
-    @scores
+    @property
+    def recipe(self) -> Recipe:
+        """A table gets warps, but no whitening, which would tie its cells."""
+        codec, transforms = self.codec, Transforms.STANDARDIZATION
+        if self.schema.is_table and codec.learns_units and self.fixed_scale is None:
+            transforms = Transforms.WARP if codec.codes else Transforms.TAMING
+
+        def initialize(train: Source, deadline: float) -> LinearGaussian | None:
+            able = self.holds_gaussians and all(p.requires_grad for p in self.parameters())
+            wanted = able and suits_mixture(self.codec, self.contexts)
+            return initial.fit_gaussian(train, deadline) if wanted else None
+
+        return Recipe(transforms, initialize, {"elbo": Objective, "iwae": WeightedObjective})
+
     def log_likelihood(
         self,
         x: Any,
@@ -96,7 +117,7 @@ class _Autoencoder(LearnedChain, Family):
             samples: Draws from the guide for each row; 1024 by default.
             refine: Whether rows with poor weights are done again, with a proposal fitted to each.
         """
-        return latent.log_likelihood(self, x, context, samples, refine, seed)
+        return self._score(lambda *_: latent.likelihood(self, samples, refine), x, context, seed)
 
     def decode(self, z: Any, context: Any = None) -> TorchDistribution:
         """Return p(x | z) in the data's units, for the lowest level's z, shape (*batch, size).
@@ -116,8 +137,8 @@ class _Autoencoder(LearnedChain, Family):
         with self.query():
             return self.p_data(z, self.contexts.encode(c, self.like))
 
-    def _bound(self, x: Any, context: Any, samples: int | None, seed: int | None) -> Estimate:
-        return bound.elbo(bound.Draws, self, x, context, samples, seed)
+    def _bound(self, samples: int | None, x: Tensor, context: Tensor | None) -> Scorer:
+        return bound.Draws(self, samples).scorer()
 
     def _sampler(self, ending: sampling.Ending) -> sampling.Sampler:
         return sampling.levels(self, ending)
@@ -129,11 +150,11 @@ class _Autoencoder(LearnedChain, Family):
         x, c = self.read(x, context, training=True)
         c = self.contexts.encode(c, self.like)
         with self.query():
-            evidence = self.q_evidence(self.internal(x), c)
-            found = [self.q_level(self.depth, None, evidence, c)]
+            evidence = self.q_evidence(self.cells(x), c)
+            guides = [self.q_level(self.depth, None, evidence, c)]
             for level in range(self.depth - 1, 0, -1):
-                found.insert(0, self.q_level(level, found[0].rsample(), evidence, c))
-        return found
+                guides.insert(0, self.q_level(level, guides[0].rsample(), evidence, c))
+        return guides
 
 
 class HierarchicalVAE(_Autoencoder):

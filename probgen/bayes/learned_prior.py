@@ -53,13 +53,13 @@ def draw(
         with chain.query():
             given = chain.contexts.encode(detach_provenance(context), chain.like)
         standard, site, marks = sampler.latent(given, dtype), f"{name}.latent", {"latent_of": name}
-    guard = _RowGuard(name, chain.space.units.scale)
+    guard = _RowGuard(name, chain.codec.standardization.scale)
     with guard:
         noise = pyro.sample(site, standard, infer=marks)  # type: ignore[arg-type]
     x = _generate(generate, noise, context, name=site)
     assert x is not None
     # As pyro.deterministic, which has no place for the columns' names.
-    infer: Any = {"_deterministic": True, "columns": chain.space.columns}
+    infer: Any = {"_deterministic": True, "columns": chain.schema.columns}
     row, guard.row = Delta(x, event_dim=len(chain.shape)).mask(False), x
     with guard:
         return pyro.sample(name, row, obs=x, infer=infer)

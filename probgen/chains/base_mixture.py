@@ -3,9 +3,15 @@
 import torch
 from torch import Tensor
 
-from probgen.data.units import Units
+from probgen.data.codec import Codec
+from probgen.data.context import ContextCodec
+from probgen.data.schema import MAX_TABLE_COLUMNS
 from probgen.maths.mixture import Components, EigenMixture, Experts
 from probgen.maths.precision import KeepsPrecision
+
+
+def suits_mixture(codec: Codec, contexts: ContextCodec) -> bool:
+    return codec.schema.is_table and contexts.width <= MAX_TABLE_COLUMNS
 
 
 class BaseMixture(KeepsPrecision):
@@ -13,36 +19,33 @@ class BaseMixture(KeepsPrecision):
 
     Attributes:
         given: How many columns are the context's.
+        finest: The least variance that the internal cells have in any direction.
         members: For `Experts`, the member of the ensemble that each component belongs to.
     """
 
     means: Tensor
     members: Tensor
 
-    def __init__(self, given: int) -> None:
+    def __init__(self, given: int, finest: float = 0) -> None:
         super().__init__()
-        self.given = given
+        self.given, self.finest = given, finest
         self.register_resizable(*EigenMixture._fields, "members")
 
     @property
     def fitted(self) -> bool:
         return len(self.means) > 0
 
-    def set(self, joint: Components, members: Tensor, units: Units, finest: float = 0) -> None:
-        """Take a mixture of the free cells in warped coordinates, and of the context.
-
-        Args:
-            finest: The least variance that the internal cells are to have in any direction.
-        """
-        free, eye = units.scale.cpu() > 0, torch.eye(len(units.scale), device="cpu").double()
-        whitening = units.whitening.cpu() if len(units.whitening) else eye
+    def set(self, joint: Components, members: Tensor, codec: Codec) -> None:
+        """Take a mixture of the free cells in warped coordinates, and of the context."""
+        free, eye = codec.free.cpu(), torch.eye(codec.shape[0], device="cpu").double()
+        whitening = eye if codec.whitening.is_identity else codec.whitening.matrix.cpu()
         matrix = torch.block_diag(whitening[free], torch.eye(self.given, device="cpu"))
-        shift, constant = units.whitened(units.shift * 0).cpu(), (~free).double()
+        shift, constant = codec.whitening(eye[0].to(codec.device) * 0).cpu(), (~free).double()
         pad = shift.new_zeros(self.given)
         joint = joint.mapped(matrix, torch.cat([shift, pad]))
-        extra = torch.cat([constant + finest * bool(self.given), pad]).diag()
+        extra = torch.cat([constant + self.finest * bool(self.given), pad]).diag()
         mixture = EigenMixture.of(joint.weights, joint.means, joint.covariances + extra)
-        mixture.variances.clamp_(min=0 if self.given else finest)
+        mixture.variances.clamp_(min=0 if self.given else self.finest)
         for name, values in (mixture._asdict() | {"members": members}).items():
             setattr(self, name, values.to(self.means).contiguous())
         self.derive()
@@ -65,12 +68,12 @@ class BaseMixture(KeepsPrecision):
             mixture = experts.given(context[..., : self.given].double())
         return EigenMixture(*(v.to(dtype) for v in mixture))
 
-    def warped_law(self, context: Tensor | None, units: Units) -> Components:
+    def warped_law(self, context: Tensor | None, codec: Codec) -> Components:
         """Return that of the free cells before whitening, where a row's boxes are."""
         law = self.law(context).components()
-        if len(units.whitening):
-            law = law.mapped(units.colouring, units.centre)
-        return law.within(units.scale > 0)
+        if not codec.whitening.is_identity:
+            law = law.mapped(codec.whitening.colouring, codec.whitening.centre)
+        return law.within(codec.free)
 
     def _joint(self) -> EigenMixture:
         return EigenMixture(*(getattr(self, name) for name in EigenMixture._fields))

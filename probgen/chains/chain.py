@@ -11,6 +11,7 @@ is right only if both sides of each site are conditioned on the same levels.
 Methods named `p_*` and `q_*`, and `cost`, work in internal coordinates with an encoded context.
 """
 
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -22,14 +23,17 @@ from pyro import poutine
 from pyro.distributions import TorchDistribution, Uniform
 from pyro.distributions.util import is_validation_enabled
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from probgen.chains import store, weighing
 from probgen.chains.base_mixture import BaseMixture
 from probgen.chains.mapping import mappable
 from probgen.chains.observation import Observation
 from probgen.checks import check_int, positive
-from probgen.data.context import ContextSpace
-from probgen.data.rows import RowSpace
+from probgen.data.codec import Codec
+from probgen.data.context import ContextCodec
+from probgen.data.schema import MAX_TABLE_COLUMNS, Schema
+from probgen.maths.cells import Cells
 from probgen.maths.gaussian import LinearGaussian
 from probgen.maths.precision import without_tf32
 
@@ -51,29 +55,22 @@ class Chain(nn.Module, ABC):
         beta: The weight of the KL terms in training.
         like: An empty tensor with the networks' device and dtype.
         options: What the model was built with, every default filled in, as files keep it.
+        trained: Whether `fit` has run, a gradient has reached the weights, or they were loaded.
     """
 
     like: Tensor
     observed_site: str
-    takes_regions: bool  # Whether its decoder gives the mass of intervals and gaps exactly.
+    takes_boxes: bool  # Whether its decoder gives the mass of intervals and gaps exactly.
     base: BaseMixture  # In the families that have one.
-    tabular = False  # Whether its columns are warped, and `base` is fitted, if there is data.
-    whitens = False  # Whether they are whitened too.
-    single = False  # Whether `base` is to be one Gaussian.
-    finest_variance = 0.0  # That `base` may have.
-    fits_by_em = False
-    samples_levels = False  # Whether its cost comes from one level a row, and not from them all.
-    objectives: tuple[str, ...] = ("elbo",)  # Those that `fit` may train it on.
 
-    def __init__(
-        self, space: RowSpace, contexts: ContextSpace, depth: int, beta: float = 1.0
-    ) -> None:
+    def __init__(self, codec: Codec, contexts: ContextCodec, depth: int, beta: float = 1.0) -> None:
         super().__init__()
-        self.space, self.contexts, self.depth = space, contexts, depth
+        self.codec, self.contexts, self.depth = codec, contexts, depth
         self.beta = positive("beta", beta, or_zero=True)
         self.register_buffer("like", torch.empty(0), persistent=False)
         self.options: dict[str, Any] = {}
-        self._first_weights: int | None = None
+        self.trained = False
+        self._watchers: list[RemovableHandle] = []
 
     # What each family supplies.
 
@@ -94,7 +91,7 @@ class Chain(nn.Module, ABC):
         """Return p(x | z_1)."""
 
     @abstractmethod
-    def q_evidence(self, x: Any, context: Tensor | None) -> Any:
+    def q_evidence(self, cells: Cells, context: Tensor | None) -> Any:
         """Return whatever the guide needs of x, worked out once for all levels."""
 
     @abstractmethod
@@ -104,7 +101,7 @@ class Chain(nn.Module, ABC):
         """Return q(z_level | z_{level + 1}, x). At the top there is nothing above."""
 
     @abstractmethod
-    def cost(self, x: Any, context: Tensor | None) -> Tensor:
+    def cost(self, cells: Cells, context: Tensor | None) -> Tensor:
         """Return one unbiased draw of minus the bound per row, with KL terms weighted by beta."""
 
     def cheap_pair(self) -> tuple[Any, Any]:
@@ -118,11 +115,6 @@ class Chain(nn.Module, ABC):
     def finest_scale(self) -> float:
         """Return the smallest spread, in internal coordinates, that its networks must resolve."""
         return 0.0
-
-    @property
-    def holds_gaussians(self) -> bool:
-        """Whether `become_gaussian` works. A chain with a `base` has no need of it."""
-        return False
 
     def become_gaussian(self, law: LinearGaussian) -> LinearGaussian:
         """Give the free cells the nearest law to this that the model can hold, and return that."""
@@ -170,7 +162,7 @@ class Chain(nn.Module, ABC):
         with self.rows(x, context, size, beta, guide=True) as batch, weighted(batch.beta):
             if batch.observed is None:
                 return self._draw_from_prior(batch.context)
-            evidence = self.q_evidence(self.internal(batch.observed, batch.u), batch.context)
+            evidence = self.q_evidence(self.cells(batch.observed, batch.u), batch.context)
             z = None
             for level in range(self.depth, 0, -1):
                 z = pyro.sample(self.site(level), self.q_level(level, z, evidence, batch.context))
@@ -193,10 +185,10 @@ class Chain(nn.Module, ABC):
         check = is_validation_enabled()
         n = size = None if size is None else check_int("size", size)
         if x is not None:
-            x = self.space.read(x).to(self.like.device)
+            x = self.schema.read(x).to(self.like.device)
             n = len(x)
             if check:
-                self.space.check(x, training=True, gaps=self.takes_regions)
+                self.codec.check(x, training=True, gaps=self.takes_boxes)
         c = self.contexts.read(context, n, check=check)
         n = n or (1 if c is None else c.shape[-2])
         if size is not None and size < n:
@@ -219,7 +211,7 @@ class Chain(nn.Module, ABC):
         subsample = torch.arange(n, device=self.like.device)
         with pyro.plate("rows", size or n, subsample=subsample):
             u = None
-            if x is not None and self.space.intervals and not self.takes_regions:
+            if x is not None and self.codec.has_intervals and not self.takes_boxes:
                 zeros = x.new_zeros(self.shape, dtype=torch.float64)
                 u = pyro.sample("within", Uniform(zeros, zeros + 1).mask(False).to_event(1))
             yield Batch(x, self.contexts.encode(c, self.like), beta, u)
@@ -229,28 +221,43 @@ class Chain(nn.Module, ABC):
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of one row."""
-        return self.space.shape
+        return self.codec.shape
 
-    def internal(
+    @property
+    def schema(self) -> Schema:
+        return self.codec.schema
+
+    @property
+    def takes_gaps(self) -> bool:
+        """Whether it trains on rows with gaps and scores them, as boxes or by a mixture."""
+        return self.takes_boxes or self.schema.is_table
+
+    def check_takes_gaps(self, verb: str) -> None:
+        if not self.takes_gaps:
+            raise ValueError(
+                f"Some cells are NaN. A DDPM can {verb} rows with gaps only if they are tables of "
+                f"up to {MAX_TABLE_COLUMNS} columns. Use a VAE, which takes any, or drop them."
+            )
+
+    def cells(
         self, x: Tensor, u: Tensor | float | None = None, *, gaps: bool | None = None
-    ) -> Any:
-        """Map rows from the data's units to internal coordinates, on the model's device.
+    ) -> Cells:
+        """Encode rows in the data's units, on the model's device.
 
-        They become a `Region` if they and the chain call for one, and are otherwise points: a share
-        u of the way through any intervals, or at random. Saying whether there are `gaps` saves a
-        wait for the device.
+        A chain that takes no boxes gets points: a share u of the way through any intervals, or at
+        random. Saying whether there are `gaps` saves a wait for the device.
         """
-        x, space = x.to(self.like.device), self.space
-        if self.takes_regions:
-            return space.internal(x, self.like.dtype, gaps=gaps)
-        return space.units.to_internal(space.coded(x, u), self.like.dtype)
+        x = x.to(self.like.device)
+        if self.takes_boxes:
+            return self.codec.encode(x, self.like.dtype, gaps=gaps)
+        return self.codec.points(x, self.like.dtype, u)
 
     def read(
         self, x: Any, context: Any, *, training: bool = False, gaps: bool = True
     ) -> tuple[Tensor, Tensor | None]:
         """Return a user's rows and their contexts, checked but still in their own units."""
-        x = self.space.read(x)
-        self.space.check(x, training=training, gaps=gaps)
+        x = self.schema.read(x)
+        self.codec.check(x, training=training, gaps=gaps)
         return x, self.contexts.read_rows(context, len(x))
 
     @contextmanager
@@ -274,11 +281,8 @@ class Chain(nn.Module, ABC):
     @contextmanager
     def query(self) -> Iterator[None]:
         """Ask the networks without changing them or dropping units. Gradients still flow."""
-        convolves_or_warps = len(self.shape) == 3 or any(
-            len(units.knots)
-            for units in (self.space.units, self.contexts.units)
-            if units is not None
-        )
+        codecs = filter(None, (self.codec, self.contexts.codec))
+        convolves_or_warps = len(self.shape) == 3 or not all(c.warp.is_identity for c in codecs)
         with (
             self.mode(training=False, gradients=torch.is_grad_enabled()),
             mappable(convolves_or_warps),
@@ -298,26 +302,31 @@ class Chain(nn.Module, ABC):
             for p in trained:
                 p.requires_grad = True
 
-    def mark_untrained(self) -> None:
-        """Remember the weights as built, to tell later whether anything has trained them."""
-        self._first_weights = self._checksum()
+    def mark_trained(self, trained: bool = True) -> None:
+        """Set `trained`. While it is off, the first gradient of a weight, as in SVI, sets it."""
+        for watcher in self._watchers:
+            watcher.remove()
+        self.trained, owner = trained, weakref.ref(self)
 
-    @property
-    def untrained(self) -> bool:
-        """Whether no `fit`, SVI, loop of the user's or loading has touched the weights."""
-        return self._first_weights is not None and self._first_weights == self._checksum()
+        @unserializable_hook
+        def notice(gradient: Tensor) -> None:
+            if (chain := owner()) is not None:
+                chain.mark_trained()
 
-    def _checksum(self) -> int:
-        # Summing bit patterns is exact, so it is the same on every device and after double().
-        return sum(int(p.detach().float().view(torch.int32).sum()) for p in self.parameters())
+        watched = () if trained else (p for p in self.parameters() if p.requires_grad)
+        self._watchers = [p.register_hook(notice) for p in watched]
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)
-        self._first_weights = None
+        self.mark_trained()
 
     def __getstate__(self) -> dict[str, Any]:
         store.forget(self)
-        return super().__getstate__()
+        return super().__getstate__() | {"_watchers": []}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.mark_trained(self.trained)
 
 
 def weighted(beta: float) -> AbstractContextManager[Any]:

@@ -22,13 +22,13 @@ from probgen.chains.base_mixture import BaseMixture
 from probgen.chains.chain import Batch, Chain, weighted
 from probgen.chains.latents import WithoutKL, normal
 from probgen.chains.observation import Observation, log_likelihood
-from probgen.data.context import ContextSpace
-from probgen.data.rows import RowSpace
+from probgen.data.codec import Codec
+from probgen.data.context import ContextCodec
 from probgen.maths import gaussian
-from probgen.maths.prediction import Blend, Reverse
+from probgen.maths.cells import Cells
+from probgen.maths.prediction import Blend, Reverse, reverse_step
 from probgen.maths.schedule import WARN_ALPHA_BAR, Schedule
 from probgen.maths.step_table import AtStep, StepTable
-from probgen.maths.tensors import sum_cells
 from probgen.networks.calling import Network, call
 
 BETAS = "schedule.betas"
@@ -48,32 +48,29 @@ class DiffusionChain(Chain):
     """
 
     observed_site = "x_0"
-    takes_regions = False
-    samples_levels = True
+    takes_boxes = False
     saw_no_context: Tensor
 
     def __init__(
         self,
-        space: RowSpace,
-        contexts: ContextSpace,
+        codec: Codec,
+        contexts: ContextCodec,
         schedule: Schedule,
         network: Network,
         reverse: Reverse,
         *,
         clip: bool,
         whole_steps: bool,
-        tabular: bool,
         guidable: bool,
     ) -> None:
-        super().__init__(space, contexts, schedule.timesteps)
+        super().__init__(codec, contexts, schedule.timesteps)
         self.schedule, self.network = schedule, network
         self.prediction, self.variance = reverse.prediction, reverse.variance
-        self.objectives = ("elbo", "hybrid" if self.variance == "learned" else "noise")
-        self.clip, self.whole_steps, self.tabular = clip, whole_steps, tabular
-        self.coefficients = StepTable(schedule, reverse, rounded=bool(space.likelihood.levels))
-        self.base, self.whitens = BaseMixture(contexts.width - contexts.flagged), tabular
+        self.clip, self.whole_steps = clip, whole_steps
+        self.coefficients = StepTable(schedule, reverse, rounded=bool(codec.likelihood.levels))
         # The chain sees nothing finer than its first step.
-        self.finest_variance = 2 * float(schedule.betas[0].clamp(max=1e-4))
+        finest = 2 * float(schedule.betas[0].clamp(max=1e-4))
+        self.base = BaseMixture(contexts.width - contexts.flagged, finest)
         self.guidable = guidable
         self.register_buffer("saw_no_context", torch.tensor(False))
         self._log_abar_T = float(schedule.log_alpha_bar(self.depth))
@@ -81,7 +78,7 @@ class DiffusionChain(Chain):
     @property
     def flows(self) -> bool:
         """Whether `sample` and `log_likelihood` are by default of the flow, not of the chain."""
-        real_vectors = not self.space.likelihood.levels and len(self.shape) != 3
+        real_vectors = not self.codec.likelihood.levels and len(self.shape) != 3
         reaches_noise = self._log_abar_T <= math.log(WARN_ALPHA_BAR)
         return real_vectors and self.depth >= FLOW_STEPS and reaches_noise
 
@@ -106,10 +103,10 @@ class DiffusionChain(Chain):
 
     def p_data(self, z_1: Tensor, context: Tensor | None) -> Observation:
         mean, scale = self._reverse(z_1, 1, context)
-        return Observation(self.space, mean, scale.log())
+        return Observation(self.codec, mean, scale.log())
 
-    def q_evidence(self, x: Tensor, context: Tensor | None) -> Tensor:
-        return x
+    def q_evidence(self, cells: Cells, context: Tensor | None) -> Tensor:
+        return cells.middle
 
     def q_level(
         self, level: int, above: Tensor | None, evidence: Tensor, context: Tensor | None
@@ -136,12 +133,12 @@ class DiffusionChain(Chain):
         """Return P per row."""
         logvar = x.new_full((), _log_one_minus_exp(self._log_abar_T), dtype=torch.float64)
         cells = x.square() * (math.exp(self._log_abar_T) / 2) + gaussian.variance_kl(logvar)
-        return self.sum_cells(cells)
+        return self.codec.sum_cells(cells)
 
     def step_cost(self, x: Tensor, t: Tensor, eps: Tensor, context: Tensor | None) -> Tensor:
         """Return the KL at step t, or -log p(x_0 | x_1) at t = 1, at the x_t that eps makes."""
         step = self.try_step(x, t, eps, context)
-        return self.excess(step) + self.space.units.dim * step.at.constant.reshape(t.shape)
+        return self.excess(step) + self.codec.dim * step.at.constant.reshape(t.shape)
 
     def try_step(self, x: Tensor, t: Tensor, eps: Tensor, context: Tensor | None) -> Trial:
         """Noise rows x to steps t, and call the network there."""
@@ -161,37 +158,41 @@ class DiffusionChain(Chain):
             cells = cells * (-rise).exp() + torch.where(
                 first, rise / 2, gaussian.variance_kl(-rise)
             )
-        cost = self.sum_cells(cells)
-        if not self.space.likelihood.levels:
+        cost = self.codec.sum_cells(cells)
+        if not self.codec.likelihood.levels:
             return cost
-        first, moments = (t == 1).expand(cost.shape), _moments(at, x_t, output, share)
+        first, moments = (t == 1).expand(cost.shape), reverse_step(at, x_t, output, share)
         if first.is_cpu:
             rows = first.nonzero(as_tuple=True)
             x, mean, scale = (v.expand_as(x_t)[rows] for v in (x, *moments))
-            return cost.index_put(rows, -log_likelihood(self.space, x, mean, scale.log()))
+            return cost.index_put(rows, self._decoder_cost(x, mean, scale))
         # Picking out rows waits for the device. So all are decoded, the others from a safe place.
         cells = first.reshape(first.shape + (1,) * len(self.shape))
         mean, scale = torch.where(cells, moments[0], x), torch.where(cells, moments[1], 1)
-        return torch.where(first, -log_likelihood(self.space, x, mean, scale.log()), cost)
+        return torch.where(first, self._decoder_cost(x, mean, scale), cost)
+
+    def _decoder_cost(self, x: Tensor, mean: Tensor, scale: Tensor) -> Tensor:
+        return -log_likelihood(self.codec, Cells.points(x), mean, scale.log())
 
     def noise_error(self, step: Trial) -> Tensor:
         """Return ||eps - predicted eps||^2 per row, without clipping."""
-        return self.sum_cells((step.at.signal / step.at.det * (step.output - step.target)).square())
+        return self.codec.sum_cells(
+            (step.at.signal / step.at.det * (step.output - step.target)).square()
+        )
 
     def hybrid_cost(self, step: Trial) -> Tensor:
         """Return the noise error, plus a little of the bound that trains only the variance."""
         variance_only = self.excess(step._replace(output=step.output.detach()))
         return self.noise_error(step) + HYBRID_WEIGHT * self.depth * variance_only
 
-    def cost(self, x: Tensor, context: Tensor | None) -> Tensor:
-        t = self.coefficients.draw(spread(len(x), x.device))
+    def cost(self, cells: Cells, context: Tensor | None) -> Tensor:
+        x = cells.middle
+        t = self.coefficients.draw(stratified(len(x), x.device))
         return self._cost_at(x, t, torch.randn_like(x), context)
 
     def fixed_cost(self, x: Tensor, beta: float = 1.0) -> Tensor:
         """Return the part of minus the bound that needs no network: P, and the steps' constants."""
-        first, others = (
-            self.space.units.dim * constant for constant in self.coefficients.constants
-        )
+        first, others = (self.codec.dim * constant for constant in self.coefficients.constants)
         return beta * self.prior_kl(x) + (first + beta * others)
 
     def _cost_at(
@@ -219,7 +220,7 @@ class DiffusionChain(Chain):
         `TraceMeanField_ELBO` warns about the order, and falls back on the same estimate.
         """
         with self.rows(x, context, size, beta, guide=True) as batch, weighted(batch.beta):
-            state = self._start(batch, "forward_guide")
+            state = self._start(batch, "forward_guide").middle
             for t in range(1, self.depth + 1):
                 at = self.at(t)
                 q = self._normal(at.root_alpha * state, at.root_beta)
@@ -246,9 +247,8 @@ class DiffusionChain(Chain):
         )
         with self.rows(x, context, size, beta, guide=False) as batch:
             start = self._start(batch, "step_model")
-            cost = self._cost_at(start, *self._pick_step(), batch.context, batch.beta)
-            assert batch.observed is not None
-            pyro.factor("bound", self.space.to_data_density(-cost, batch.observed, batch.u))
+            cost = self._cost_at(start.middle, *self._pick_step(), batch.context, batch.beta)
+            pyro.factor("bound", (start.log_jacobian - cost).to(cost.dtype))
 
     def step_guide(
         self,
@@ -269,10 +269,10 @@ class DiffusionChain(Chain):
         u = pyro.sample("u", Uniform(zero, zero + 1).mask(False))
         return self.coefficients.draw(u), pyro.sample("noise", self.p_top().mask(False))
 
-    def _start(self, batch: Batch, name: str) -> Tensor:
+    def _start(self, batch: Batch, name: str) -> Cells:
         if batch.observed is None:
             raise ValueError(f"{name} needs rows x. To generate, call model() or sample(n).")
-        return self.internal(batch.observed, batch.u)
+        return self.cells(batch.observed, batch.u)
 
     # The network.
 
@@ -280,24 +280,24 @@ class DiffusionChain(Chain):
         self, x_t: Tensor, t: float | Tensor, context: Tensor | None, at: Blend
     ) -> tuple[Tensor, Tensor | None]:
         """Return the prediction, unclipped, and how far a learned variance goes towards beta."""
-        n, free = len(self.shape), self.space.units.free
+        n, free = len(self.shape), self.codec.mask
         if not isinstance(t, Tensor):
             t = self.like.new_full(x_t.shape[: x_t.ndim - n], t, dtype=torch.float64)
         # Constant cells are outside the density, so nothing may depend on them.
         x_t = x_t if free is None else torch.where(free, x_t, 0)
         given = t.to(torch.long if self.whole_steps else x_t.dtype)
         learned = self.variance == "learned"
-        found = call(
+        outputs = call(
             self.network, "network", x_t, n, given, context, shape=self.shape, pair=learned
         )
-        output = found[0]
+        output = outputs[0]
         if self.base.fitted:
             exact = self.base.law(context, x_t.dtype).denoise(x_t, at)
             # A withheld context is all zeros.
             if context is not None and self.guidable:
                 exact = exact * (context != 0).any(-1, keepdim=True)
             output = output + exact
-        return output, (found[1] + 1) / 2 if learned else None
+        return output, (outputs[1] + 1) / 2 if learned else None
 
     def clipped(self, output: Tensor, x_t: Tensor, mix: Blend) -> Tensor:
         """Return the nearest output whose estimate of x_0 is in [-1, 1], if the model clips."""
@@ -316,14 +316,10 @@ class DiffusionChain(Chain):
         """Return the mean and scale of p(x_{t-1} | x_t)."""
         at = self.at(t)
         output, share = self.outputs(x_t, t, context, at.blend)
-        return _moments(at, x_t, self.clipped(output, x_t, at.blend), share)
+        return reverse_step(at, x_t, self.clipped(output, x_t, at.blend), share)
 
     def _normal(self, loc: Tensor, scale: Tensor) -> TorchDistribution:
-        return normal(loc, scale, len(self.shape), self.space.units.free)
-
-    def sum_cells(self, cells: Tensor) -> Tensor:
-        """Sum over the cells of each row that are not constant."""
-        return sum_cells(cells, len(self.shape), self.space.units.free)
+        return normal(loc, scale, len(self.shape), self.codec.mask)
 
 
 class Trial(NamedTuple):
@@ -338,18 +334,10 @@ class Trial(NamedTuple):
     share: Tensor | None
 
 
-def spread(n: int, device: torch.device) -> Tensor:
+def stratified(n: int, device: torch.device) -> Tensor:
     """Return n uniform numbers, together spread evenly over [0, 1)."""
     options: dict[str, Any] = {"dtype": torch.float64, "device": device}
     return (torch.arange(n, **options) / n + torch.rand((), **options)) % 1
-
-
-def _moments(
-    at: AtStep, x_t: Tensor, output: Tensor, share: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """Return the mean and scale of a reverse step."""
-    scale = at.scale if share is None else at.scale * (share * at.widen / 2).exp()
-    return at.keep * x_t + at.gain * output, scale
 
 
 def _log_one_minus_exp(value: float) -> float:

@@ -16,11 +16,11 @@ from torch import Tensor, nn
 from probgen.chains.chain import Chain
 from probgen.chains.latents import normal
 from probgen.chains.observation import Observation, log_likelihood
-from probgen.data.context import ContextSpace
-from probgen.data.rows import RowSpace
+from probgen.data.codec import Codec
+from probgen.data.context import ContextCodec
 from probgen.maths import gaussian
+from probgen.maths.cells import Cells
 from probgen.maths.likelihoods import Gaussian
-from probgen.maths.region import Cells, middle
 from probgen.networks.calling import Network, call
 from probgen.networks.mlp import MLPDecoder, MLPGaussian, zeroed
 
@@ -50,13 +50,12 @@ class LearnedChain(Chain):
     """Levels of sizes `latent_dims`, from the one next to the data upwards."""
 
     observed_site = "x"
-    takes_regions = True
-    objectives = ("elbo", "iwae")
+    takes_boxes = True
 
     def __init__(
         self,
-        space: RowSpace,
-        contexts: ContextSpace,
+        codec: Codec,
+        contexts: ContextCodec,
         latent_dims: tuple[int, ...],
         encoder: Network,
         decoder: Network,
@@ -64,13 +63,13 @@ class LearnedChain(Chain):
         scale: float | None,
         beta: float,
     ) -> None:
-        super().__init__(space, contexts, len(latent_dims), beta)
+        super().__init__(codec, contexts, len(latent_dims), beta)
         self.latent_dims, self.fixed_scale = latent_dims, scale
         self.encoder, self.decoder, self.priors = encoder, decoder, nn.ModuleList(priors)
-        learned = space.likelihood.has_scale and scale is None
+        learned = codec.likelihood.has_scale and scale is None
         # A tenth of the data's spread. From a wide start, a VAE often settles on ignoring its
         # latents and calling everything noise.
-        self.log_scale = nn.Parameter(torch.full(space.shape, math.log(0.1))) if learned else None
+        self.log_scale = nn.Parameter(torch.full(codec.shape, math.log(0.1))) if learned else None
 
     def site(self, level: int) -> str:
         return f"z_{level}"
@@ -83,11 +82,11 @@ class LearnedChain(Chain):
         return _distribution(self._prior(level, above, context))
 
     def p_data(self, z_1: Tensor, context: Tensor | None) -> Observation:
-        return Observation(self.space, self._decode(z_1, context), self.decoder_log_scale())
+        return Observation(self.codec, self._decode(z_1, context), self.decoder_log_scale())
 
-    def q_evidence(self, x: Cells, context: Tensor | None) -> list[Moments]:
+    def q_evidence(self, cells: Cells, context: Tensor | None) -> list[Moments]:
         n, shape = len(self.shape), (sum(self.latent_dims),)
-        seen = middle(x, self.like)
+        seen = cells.middle.to(self.like.dtype)
         both = call(self.encoder, "encoder", seen, n, None, context, shape=shape, pair=True)
         if self.depth == 1:
             return [both]
@@ -101,12 +100,12 @@ class LearnedChain(Chain):
         prior = self._prior(level, above, context)
         return _distribution(gaussian.product(*prior, *evidence[level - 1]))
 
-    def terms(self, x: Cells, context: Tensor | None, draws: int | None = None) -> Terms:
+    def terms(self, cells: Cells, context: Tensor | None, draws: int | None = None) -> Terms:
         """Draw from the guide, and return the bound's terms with every KL in closed form.
 
         Each has shape (N,), or (draws, N) for several draws that share one encoding.
         """
-        evidence = self.q_evidence(x, context)
+        evidence = self.q_evidence(cells, context)
         q = evidence[-1] if draws is None else tuple(v.expand(draws, -1, -1) for v in evidence[-1])
         top, z, levels = gaussian.standard_kl(*q).sum(-1), _draw(q), list[Tensor]()
         for level in range(self.depth - 1, 0, -1):
@@ -115,16 +114,16 @@ class LearnedChain(Chain):
             levels.insert(0, gaussian.kl(*q, *p).sum(-1))
             z = _draw(q)
         loc = self._decode(z, context)
-        return Terms(log_likelihood(self.space, x, loc, self.decoder_log_scale()), top, levels)
+        return Terms(log_likelihood(self.codec, cells, loc, self.decoder_log_scale()), top, levels)
 
-    def cost(self, x: Cells, context: Tensor | None) -> Tensor:
-        reconstruction, prior, levels = self.terms(x, context)
+    def cost(self, cells: Cells, context: Tensor | None) -> Tensor:
+        reconstruction, prior, levels = self.terms(cells, context)
         kl = sum(levels, prior)
         return (kl if self.beta == 1 else self.beta * kl) - reconstruction
 
     def densities(
         self,
-        x: Cells,
+        cells: Cells,
         context: Tensor | None,
         z: Tensor | int,
         *,
@@ -136,9 +135,9 @@ class LearnedChain(Chain):
         With `as_noise`, latents and their densities are those of the standard normal noise from
         which the guide makes them.
         """
-        evidence, levels, noises = self.q_evidence(x, context), list[Tensor](), list[Tensor]()
+        evidence, levels, noises = self.q_evidence(cells, context), list[Tensor](), list[Tensor]()
         given = z.split(self.latent_dims, -1) if isinstance(z, Tensor) else None
-        shape = (len(z) if isinstance(z, Tensor) else z, len(x), -1)
+        shape = (len(z) if isinstance(z, Tensor) else z, len(cells), -1)
         log_p = log_q = self.like.new_zeros(())
         for level in range(self.depth, 0, -1):
             q = evidence[level - 1]
@@ -157,26 +156,27 @@ class LearnedChain(Chain):
                 log_p, log_q = log_p + jacobian, log_q + jacobian
             log_p, log_q = log_p + _log_prob(p, levels[0]), log_q + _log_prob(q, levels[0])
         loc = self._decode(levels[0], context)
-        likelihood = log_likelihood(self.space, x, loc, self.decoder_log_scale())
+        likelihood = log_likelihood(self.codec, cells, loc, self.decoder_log_scale())
         z = torch.cat(noises if as_noise else levels, -1)
         return Densities(z, log_p, log_q, likelihood)
 
-    def lowest(self, x: Cells, context: Tensor | None, noise: Tensor) -> Tensor:
+    def lowest(self, cells: Cells, context: Tensor | None, noise: Tensor) -> Tensor:
         """Return the z_1 that the guide makes of the noise that `densities` returns."""
-        evidence, z = self.q_evidence(x, context), None
+        evidence, z = self.q_evidence(cells, context), None
         for level, eps in reversed(list(enumerate(noise.split(self.latent_dims, -1), 1))):
             q = self.q_level(level, z, evidence, context)
             z = q.mean + q.stddev * eps
         assert z is not None
         return z
 
-    def weighted_cost(self, x: Cells, context: Tensor | None, draws: int) -> Tensor:
+    def weighted_cost(self, cells: Cells, context: Tensor | None, draws: int) -> Tensor:
         """Return one draw per row of minus the importance-weighted bound (Burda et al., 2016)."""
-        _, prior, guide, likelihood = self.densities(x, context, draws)
+        _, prior, guide, likelihood = self.densities(cells, context, draws)
         return math.log(draws) - (likelihood + self.beta * (prior - guide)).logsumexp(0)
 
     @property
     def holds_gaussians(self) -> bool:
+        """Whether `become_gaussian` works."""
         networks = (self.encoder, self.decoder, *self.priors)
         built_in = all(isinstance(network, MLPGaussian | MLPDecoder) for network in networks)
         return built_in and self.log_scale is not None and self.beta == 1
@@ -186,7 +186,7 @@ class LearnedChain(Chain):
         """It is a factor model of z_1, with the exact guide for whole rows. Higher levels idle."""
         assert self.log_scale is not None
         encoder, decoder, *priors = (n.mlp for n in (self.encoder, self.decoder, *self.priors))  # type: ignore[union-attr]
-        size, free = self.latent_dims[0], self.space.units.scale.cpu() > 0
+        size, free = self.latent_dims[0], self.codec.free.cpu()
         cells = torch.eye(len(free), device="cpu").double()[free]
         loadings, noise = law.factors(size)
         noise = noise.clamp(min=MIN_NOISE)
@@ -212,7 +212,7 @@ class LearnedChain(Chain):
         return ((name, p) for name, p in named if name.startswith(parts))
 
     def finest_scale(self) -> float:
-        scales, free = self.decoder_log_scale().detach().exp(), self.space.units.free
+        scales, free = self.decoder_log_scale().detach().exp(), self.codec.mask
         scales = scales if free is None or not scales.numel() else scales[free]
         return float(scales.min()) if scales.numel() else math.inf
 
@@ -222,7 +222,9 @@ class LearnedChain(Chain):
             return self.log_scale
         if self.fixed_scale is None:
             return self.like
-        return self.space.units.log_scale_inside(self.fixed_scale, self.like)
+        return (math.log(self.fixed_scale) - self.codec.standardization.log_scale).to(
+            self.like.dtype
+        )
 
     def _prior(self, level: int, above: Tensor, context: Tensor | None) -> Moments:
         network, shape = self.priors[level - 1], (self.latent_dims[level - 1],)

@@ -11,8 +11,9 @@ from torch.distributions import constraints
 from probgen.chains.base_mixture import BaseMixture
 from probgen.chains.chain import Chain
 from probgen.chains.observation import Observation
-from probgen.data.context import ContextSpace
-from probgen.data.rows import RowSpace
+from probgen.data.codec import Codec
+from probgen.data.context import ContextCodec
+from probgen.maths.cells import Cells
 from probgen.maths.likelihoods import LOG_ROOT_2PI
 from probgen.maths.mixture import EigenMixture
 
@@ -21,12 +22,11 @@ class MixtureChain(Chain):
     """The component is at the site "z", and the row at "x"."""
 
     observed_site = "x"
-    takes_regions = False
-    fits_by_em = True
+    takes_boxes = False
 
-    def __init__(self, space: RowSpace, contexts: ContextSpace, single: bool) -> None:
-        super().__init__(space, contexts, 1)
-        self.base, self.single, self.tabular = BaseMixture(contexts.width), single, not single
+    def __init__(self, codec: Codec, contexts: ContextCodec) -> None:
+        super().__init__(codec, contexts, 1)
+        self.base = BaseMixture(contexts.width)
         self.double()
 
     def law(self, context: Tensor | None) -> EigenMixture:
@@ -38,10 +38,6 @@ class MixtureChain(Chain):
         if not self.base.fitted:
             raise ValueError("This Mixture has no components yet. Call probgen.fit(model, data).")
 
-    @property
-    def untrained(self) -> bool:
-        return not self.base.fitted
-
     def site(self, level: int) -> str:
         return "z"
 
@@ -52,18 +48,18 @@ class MixtureChain(Chain):
         raise ValueError("A mixture has one level.")
 
     def p_data(self, z_1: Tensor, context: Tensor | None) -> Observation:
-        return _Component(self.space, self.law(context), z_1)
+        return _Component(self.codec, self.law(context), z_1)
 
-    def q_evidence(self, x: Tensor, context: Tensor | None) -> Tensor:
-        return self.law(context).log_joint(x.double())
+    def q_evidence(self, cells: Cells, context: Tensor | None) -> Tensor:
+        return self.law(context).log_joint(cells.middle.double())
 
     def q_level(
         self, level: int, above: Tensor | None, evidence: Tensor, context: Tensor | None
     ) -> Any:
         return Categorical(logits=evidence)
 
-    def cost(self, x: Tensor, context: Tensor | None) -> Tensor:
-        return -self.q_evidence(x, context).logsumexp(-1) - _constants(self.space)
+    def cost(self, cells: Cells, context: Tensor | None) -> Tensor:
+        return -self.q_evidence(cells, context).logsumexp(-1) - _constants(self.codec)
 
     def _draw_from_prior(self, context: Tensor | None) -> Tensor:
         return pyro.sample("z", self.p_top(context))
@@ -91,40 +87,41 @@ class Marginal(TorchDistribution):
         return self.law.point(k, torch.randn(shape, **options)).to(self.dtype)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        found = self.law.log_prob(value.to(self.law.axes)).to(value.dtype)
-        return found.expand(torch.broadcast_shapes(found.shape, self.batch_shape))
+        density = self.law.log_prob(value.to(self.law.axes)).to(value.dtype)
+        return density.expand(torch.broadcast_shapes(density.shape, self.batch_shape))
 
 
 class _Component(Observation):
     """p(x | z), in the data's units. Intervals are scored at the point `u`, as a bound."""
 
-    def __init__(self, space: RowSpace, law: EigenMixture, k: Tensor) -> None:
+    def __init__(self, codec: Codec, law: EigenMixture, k: Tensor) -> None:
         self.law, self.k = law, k
-        centre = law.point(k, law.axes.new_zeros(space.shape))
-        super().__init__(space, centre, centre.new_zeros(()))
+        centre = law.point(k, law.axes.new_zeros(codec.shape))
+        super().__init__(codec, centre, centre.new_zeros(()))
 
     @property
     def variance(self) -> Tensor:
         raise NotImplementedError("A component's cells are dependent. Take the variance of draws.")
 
     def expand(self, batch_shape: Any, _instance: Any = None) -> Any:
-        expanded = _Component(self.space, self.law, self.k.expand(batch_shape))
+        expanded = _Component(self.codec, self.law, self.k.expand(batch_shape))
         expanded.u = self.u
         return expanded
 
     @torch.no_grad()
     def sample(self, sample_shape: Any = ()) -> Tensor:
         noise = self._loc.new_empty(self._extended_shape(sample_shape)).normal_()
-        return self.space.to_data(self.law.point(self.k, noise))
+        return self.codec.decode(self.law.point(self.k, noise))
 
     def log_prob(self, value: Tensor) -> Tensor:
-        x = self.space.units.to_internal(self.space.coded(value, self.u), torch.float64)
-        each = self.law._replace(log_weights=torch.zeros_like(self.law.log_weights)).log_joint(x)
+        cells = self.codec.points(value, torch.float64, self.u)
+        unweighted = self.law._replace(log_weights=torch.zeros_like(self.law.log_weights))
+        each = unweighted.log_joint(cells.middle)
         chosen = self.k[..., None] == torch.arange(each.shape[-1], device=each.device)
-        internal = torch.where(chosen, each, 0).sum(-1) + _constants(self.space)
-        return self.space.to_data_density(internal, value, self.u)
+        internal = torch.where(chosen, each, 0).sum(-1) + _constants(self.codec)
+        return internal + cells.log_jacobian
 
 
-def _constants(space: RowSpace) -> float:
+def _constants(codec: Codec) -> float:
     """Constant cells are standard normal in the mixture, and are to add nothing to its density."""
-    return (space.shape[0] - space.units.dim) * LOG_ROOT_2PI
+    return (codec.shape[0] - codec.dim) * LOG_ROOT_2PI

@@ -9,9 +9,8 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from probgen.chains.mapping import mappable
-from probgen.data.rows import RowSpace
-from probgen.maths.region import Cells, Region
-from probgen.maths.tensors import sum_cells
+from probgen.data.codec import Codec
+from probgen.maths.cells import Cells
 
 NODES = 32
 
@@ -25,27 +24,27 @@ class Observation(TorchDistribution):
     arg_constraints: dict[str, Any] = {}  # noqa: RUF012
 
     def __init__(
-        self, space: RowSpace, loc: Tensor, log_scale: Tensor, u: Tensor | None = None
+        self, codec: Codec, loc: Tensor, log_scale: Tensor, u: Tensor | None = None
     ) -> None:
-        self.space, self._loc, self._log_scale, self.u = space, loc, log_scale, u
-        batch = loc.shape[: loc.ndim - len(space.shape)]
-        super().__init__(batch, torch.Size(space.shape), validate_args=False)
+        self.codec, self._loc, self._log_scale, self.u = codec, loc, log_scale, u
+        batch = loc.shape[: loc.ndim - len(codec.shape)]
+        super().__init__(batch, torch.Size(codec.shape), validate_args=False)
 
     @property
     def support(self) -> constraints.Constraint:
-        return constraints.independent(self.space.likelihood.support, len(self.event_shape))
+        return constraints.independent(self.codec.likelihood.support, len(self.event_shape))
 
     @property
     def mean(self) -> Tensor:
-        mean = self.space.likelihood.mean(self._loc, self._log_scale)
-        return self.space.to_data(mean, draws=False)
+        mean = self.codec.likelihood.mean(self._loc, self._log_scale)
+        return self.codec.decode(mean, draws=False)
 
     @property
     def variance(self) -> Tensor:
         """That of each cell before any rounding, by Gauss-Hermite quadrature."""
-        if not self.space.likelihood.takes_noise:
+        if not self.codec.likelihood.takes_noise:
             return self.mean * (1 - self.mean)
-        if len(self.space.units.whitening):
+        if not self.codec.whitening.is_identity:
             raise NotImplementedError("Whitened cells are dependent. Take the variance of draws.")
         nodes, weights = (self._loc.new_tensor(v) for v in hermegauss(NODES))
         cells = torch.stack([self.smooth(z.expand_as(self._loc)).double() for z in nodes], -1)
@@ -59,29 +58,26 @@ class Observation(TorchDistribution):
 
     def expand(self, batch_shape: Any, _instance: Any = None) -> Any:
         loc = self._loc.expand(torch.Size(batch_shape) + self.event_shape)
-        return Observation(self.space, loc, self._log_scale, self.u)
+        return Observation(self.codec, loc, self._log_scale, self.u)
 
     @torch.no_grad()
     def sample(self, sample_shape: Any = ()) -> Tensor:
         loc = self._loc.expand(self._extended_shape(sample_shape))
-        return self.space.to_data(self.space.likelihood.sample(loc, self._log_scale))
+        return self.codec.decode(self.codec.likelihood.sample(loc, self._log_scale))
 
     def smooth(self, noise: Tensor) -> Tensor:
         """Return the draw that standard normal noise makes, before any rounding."""
-        cells = self.space.likelihood.smooth(self._loc, self._log_scale, noise)
-        return self.space.to_data(cells, draws=False)
+        cells = self.codec.likelihood.smooth(self._loc, self._log_scale, noise)
+        return self.codec.decode(cells, draws=False)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        x = self.space.internal(value, self._loc.dtype, self.u)
-        with mappable(isinstance(x, Region) or bool(self.space.likelihood.levels)):
-            internal = log_likelihood(self.space, x, self._loc, self._log_scale)
-        return self.space.to_data_density(internal, value, self.u)
+        codec, dtype = self.codec, self._loc.dtype
+        cells = codec.encode(value, dtype) if self.u is None else codec.points(value, dtype, self.u)
+        with mappable(not cells.all_points or bool(codec.likelihood.levels)):
+            internal = log_likelihood(codec, cells, self._loc, self._log_scale)
+        return (internal + cells.log_jacobian).to(internal.dtype)
 
 
-def log_likelihood(space: RowSpace, x: Cells, loc: Tensor, log_scale: Tensor) -> Tensor:
+def log_likelihood(codec: Codec, cells: Cells, loc: Tensor, log_scale: Tensor) -> Tensor:
     """Return log p(x | z) per row, in internal coordinates."""
-    if isinstance(x, Region):
-        cells = x.log_prob(space.likelihood, loc, log_scale)
-    else:
-        cells = space.likelihood.log_prob(x, loc, log_scale)
-    return sum_cells(cells, len(space.shape), space.units.free)
+    return codec.sum_cells(cells.log_prob(codec.likelihood, loc, log_scale))

@@ -134,7 +134,7 @@ def _split(rows: Any, named: tuple[str, ...], option: str) -> tuple[Any, Any]:
 
 def _keep_interrupted(model: Any, out: Path) -> None:
     """An earlier model at that path is worth more than a run that was called off."""
-    if not model.untrained and join().is_rank_zero:
+    if model.trained and join().is_rank_zero:
         kept = out.with_name(f"{out.stem}.interrupted{out.suffix}") if out.exists() else out
         model.save(kept)
         click.echo(f"Interrupted. Wrote the best model so far to {kept}.", err=True)

@@ -74,7 +74,7 @@ def check_output(out: Path, *inputs: Path | None) -> None:
 def typed_columns(model: Family) -> list[Column]:
     """Return the columns that have types, the given ones too."""
     return [
-        c for table in (model.space.table, model.contexts.table) if table for c in table.columns
+        c for table in (model.schema.table, model.contexts.table) if table for c in table.columns
     ]
 
 
@@ -82,7 +82,7 @@ def hints_of(model: Family) -> dict[str, Any]:
     """Return what a model says about the files that are meant for it."""
     worded = [c for c in typed_columns(model) if str in map(type, c.labels)]
     return {
-        "names": [str(n) for part in (model.space, model.contexts) for n in part.columns or ()],
+        "names": [str(n) for part in (model.schema, model.contexts) for n in part.columns or ()],
         "labels": frozenset(str(label) for c in worded for label in c.labels),
         "verbatim": frozenset(key(c.name) for c in worded),
     }

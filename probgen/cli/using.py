@@ -170,7 +170,7 @@ def impute(
         numbered: Any = pd.concat(found, keys=range(draws), names=[".draw"]).reset_index(0)
         _write(model, out, numbered if draws > 1 else found[0])
     else:
-        _write(model, out, model.space.write(_joined(found).reshape(-1, *model.shape)))
+        _write(model, out, model.schema.write(_joined(found).reshape(-1, *model.shape)))
 
 
 def _part(rows: Any, own: slice) -> Any:
@@ -221,13 +221,13 @@ def _check_fits(model: Family, out: Path, shape: tuple[int, ...], *, text: bool 
 
 
 def _write(model: Family, out: Path, rows: Any) -> None:
-    likelihood = model.space.likelihood
+    likelihood = model.codec.likelihood
     rows = rows.cpu().numpy() if isinstance(rows, torch.Tensor) else rows
     if out.suffix.lower() in (".png", ""):
         rows = as_bytes(rows, likelihood)
     elif likelihood.support.is_discrete and not hasattr(rows, "columns"):
         rows = rows.astype(int)
     elif likelihood.support.is_discrete:
-        rows = rows.astype({name: int for name in model.space.columns or () if name in rows})
+        rows = rows.astype({name: int for name in model.schema.columns or () if name in rows})
     datafiles.write(out, rows)
     click.echo(f"Wrote {len(rows)} rows to {out}.")

@@ -114,7 +114,7 @@ class Codes(KeepsPrecision):
         last = (width > 0) & (x >= self.most - self.step / 4)
         return lower.masked_fill(first, -math.inf), middle, upper.masked_fill(last, math.inf)
 
-    def spread(
+    def dequantized(
         self, x: Tensor, u: Tensor | float, share: float = LABEL_SHARE
     ) -> tuple[Tensor, Tensor]:
         """Return the code a share u of the way through each cell, and the log of d code / du.
@@ -126,10 +126,10 @@ class Codes(KeepsPrecision):
         code, log_slope = self._opened(start + width / 2 + (u - 0.5) * used)
         return code, log_slope + torch.where(width > 0, used, 1).log()
 
-    def log_slopes(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Return each cell's middle, log d code / dx there, and whether the cell is a point."""
+    def log_slopes(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Return log d code / dx in the middle of each cell, and whether the cell is a point."""
         start, width = self._stretched(self._ranks(x))
-        return *self._opened(start + width / 2), (width == 0) & ~x.isnan()
+        return self._opened(start + width / 2)[1], (width == 0) & ~x.isnan()
 
     def values(self, code: Tensor, *, rounded: bool) -> Tensor:
         """Return the numbers that codes stand for. Unless rounded, they are continuous."""

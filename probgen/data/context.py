@@ -1,6 +1,6 @@
 """What a conditional model is given with each row: a label, or covariates."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,23 +10,35 @@ lazy import pandas as pd
 
 from probgen.checks import check_int
 from probgen.data.arrays import as_frame, as_tensor, check_finite, column_names
+from probgen.data.codec import Codec
+from probgen.data.schema import Schema
 from probgen.data.table import Table
-from probgen.data.units import Units
+from probgen.maths.likelihoods import Gaussian
 
 MAX_WIDTH = 1 << 20
 
 
-class ContextSpace(nn.Module):
+class ContextCodec(nn.Module):
     """Reads users' contexts, and encodes them for networks: one-hot, or standardised.
+
+    Like a `Codec`, it is immutable.
 
     Attributes:
         width: The length of an encoded context, or 0 if the model is unconditional.
         flagged: Whether covariates end on a 1, so that all zeros can mean that none were given.
         table: The types of given columns that are not all plain numbers.
+        codec: That of the covariates, once a table's columns have been turned into them.
     """
 
     def __init__(
-        self, classes: int | None = None, context_dim: int | None = None, *, optional: bool = False
+        self,
+        classes: int | None = None,
+        context_dim: int | None = None,
+        *,
+        optional: bool = False,
+        columns: list[str | int] | None = None,
+        table: Table | None = None,
+        codec: Codec | None = None,
     ) -> None:
         super().__init__()
         if classes is not None and context_dim is not None:
@@ -40,9 +52,16 @@ class ContextSpace(nn.Module):
         )
         self.flagged = optional and self.context_dim is not None
         self.width = (self.classes or self.context_dim or 0) + self.flagged
-        self.units = Units((self.context_dim,)) if self.context_dim else None
-        self.columns: list[str | int] | None = None
-        self.table: Table | None = None
+        if codec is None and self.context_dim:
+            codec = Codec(Schema((self.context_dim,), Gaussian()))
+        self.codec, self.table, self.columns = codec, table, table.names if table else columns
+
+    def replace(self, **changes: Any) -> ContextCodec:
+        """Return one with other `columns`, another `table` or another `codec`."""
+        fields: dict[str, Any] = {"columns": self.columns, "table": self.table, "codec": self.codec}
+        return ContextCodec(
+            self.classes, self.context_dim, optional=self.flagged, **fields | changes
+        )
 
     def read(self, context: Any, rows: int | None, *, check: bool = True) -> Tensor | None:
         """Return labels as (*batch, 1) or covariates as (*batch, width), in their own units.
@@ -103,12 +122,12 @@ class ContextSpace(nn.Module):
 
     def _tensor(self, context: Any) -> Tensor:
         if self.table is not None and not isinstance(context, Tensor):
-            found = _features(self.table, _frame(context, self.table.names))
+            covariates = _features(self.table, _frame(context, self.table.names))
         elif self.columns and isinstance(context, Mapping):
-            found = as_tensor(_frame(context, self.columns), "context", self.columns)
+            covariates = as_tensor(_frame(context, self.columns), "context", self.columns)
         else:
             return as_tensor(context, "context", self.columns)
-        return found[0] if len(found) == 1 else found
+        return covariates[0] if len(covariates) == 1 else covariates
 
     @property
     def _wanted(self) -> str:
@@ -128,19 +147,13 @@ class ContextSpace(nn.Module):
             )
         return c
 
-    def learn(self, batches: Iterable[Tensor | None], columns: list[str | int] | None) -> None:
-        """Set the covariates' units and names."""
-        if self.units is not None:
-            self.units.learn(c for c in batches if c is not None)
-            self.columns = self.table.names if self.table else columns
-
     def encode(self, c: Tensor | None, like: Tensor) -> Tensor | None:
         """Return what networks get, shape (*batch, width), with like's device and dtype."""
         if c is None:
             return None
         c = c.to(like.device)
-        if self.units is not None:
-            c = self.units.to_internal(c, like.dtype)
+        if self.codec is not None:
+            c = self.codec.warped(c).to(like.dtype)
             return nn.functional.pad(c, (0, 1), value=1) if self.flagged else c
         return (c == torch.arange(self.width, device=like.device)).to(like.dtype)
 

@@ -73,6 +73,13 @@ def infer(
     return columns, left_out
 
 
+def integer_column(values: pd.Series) -> Column:
+    kind = supports.kind(values.to_numpy(np.float64))
+    column = describe(values, kind, None, inferred=True, context=False)
+    column.inferred = True
+    return column
+
+
 def _by_column(types: Mapping[Any, Any], names: list[Any]) -> dict[str, Any]:
     """Key types by their columns' names as text. Case and spacing count only where they must."""
     exact, stated = set(map(str, names)), set(map(str, types))

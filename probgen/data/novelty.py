@@ -5,13 +5,13 @@ then Cauchy about the column's centre. So scores stay finite, and draws keep to 
 """
 
 import math
-import warnings
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from probgen.data.rows import RowSpace
+from probgen import checks
+from probgen.data.codec import Codec
 
 CHANCE = 1e-6
 
@@ -25,18 +25,18 @@ class Novelties(NamedTuple):
         return self.x.masked_fill(self.novel, math.nan)
 
 
-def find(space: RowSpace, data: Any, *, off_grid: bool) -> Novelties | None:
+def find(codec: Codec, data: Any, *, off_grid: bool) -> Novelties | None:
     """Read rows, or return None if no column's type was inferred.
 
     Args:
         off_grid: Whether a fraction in a column of whole numbers, or the like, is novel too.
     """
-    columns = space.table.columns if space.table else []
+    columns = codec.schema.table.columns if codec.schema.table else []
     if not any(column.inferred for column in columns):
         return None
-    x = space.read(data, new_labels=True).detach()
-    there = x.to(space.units.shift.device).nan_to_num(math.nan, math.nan, math.nan)
-    novel, outside = space.off_constants(there), space.outside(there)
+    x = codec.schema.read(data, new_labels=True).detach()
+    there = x.to(codec.device).nan_to_num(math.nan, math.nan, math.nan)
+    novel, outside = codec.off_constants(there), codec.outside(there)
     novel = (novel if outside is None else novel | outside).to(x.device)
     for i, column in enumerate(columns):
         if off_grid and column.step and (column.kind == "count" or column.is_whole):
@@ -45,12 +45,12 @@ def find(space: RowSpace, data: Any, *, off_grid: bool) -> Novelties | None:
     return Novelties(x, novel & inferred, inferred)
 
 
-def log_chance(space: RowSpace, found: Novelties) -> Tensor:
+def log_chance(codec: Codec, novelties: Novelties) -> Tensor:
     """Return what each row's log-likelihood gains over that of its `hidden` form."""
-    assert space.table is not None
-    x, columns = found.x.double(), space.table.columns
-    ends = torch.tensor([[-1.0], [1.0]], device=space.units.shift.device).expand(2, len(columns))
-    low, high = space.to_data(ends, draws=False).to(x)
+    assert codec.schema.table is not None
+    x, columns = novelties.x.double(), codec.schema.table.columns
+    ends = torch.tensor([[-1.0], [1.0]], device=codec.device).expand(2, len(columns))
+    low, high = codec.decode(ends, draws=False).to(x)
     centre, steps = (low + high) / 2, x.new_tensor([column.step for column in columns])
     scale = torch.where(high == low, centre.abs() + 1, (high - low).abs() / 2).maximum(steps)
     cauchy = (
@@ -58,31 +58,30 @@ def log_chance(space: RowSpace, found: Novelties) -> Tensor:
     )
     number = cauchy + torch.where(steps > 0, steps, 1).log()
     labelled = torch.tensor([bool(column.labels) for column in columns], device=x.device)
-    usual = math.log1p(-CHANCE) * (found.inferred & ~x.isnan()).double()
-    return torch.where(found.novel, math.log(CHANCE) + number * ~labelled, usual).sum(1)
+    usual = math.log1p(-CHANCE) * (novelties.inferred & ~x.isnan()).double()
+    return torch.where(novelties.novel, math.log(CHANCE) + number * ~labelled, usual).sum(1)
 
 
-def nearest(space: RowSpace, found: Novelties) -> Tensor:
+def nearest(codec: Codec, novelties: Novelties) -> Tensor:
     """Return the rows with novel numbers at the end of their support, and the rest hidden."""
-    assert space.table is not None
-    x = found.hidden()
-    for i, column in enumerate(space.table.columns):
-        if space.codes is not None and column.low is not None and not column.levels:
-            moved = found.x[:, i].clamp(space.codes.least[i].item(), space.codes.most[i].item())
-            x[:, i] = torch.where(found.novel[:, i], moved, x[:, i])
-    outside = space.outside(x)  # An end that has no mass.
-    return x if outside is None else x.masked_fill(outside & found.novel, math.nan)
+    assert codec.schema.table is not None
+    x = novelties.hidden()
+    for i, column in enumerate(codec.schema.table.columns):
+        if codec.codes is not None and column.low is not None and not column.levels:
+            moved = novelties.x[:, i].clamp(codec.codes.least[i].item(), codec.codes.most[i].item())
+            x[:, i] = torch.where(novelties.novel[:, i], moved, x[:, i])
+    outside = codec.outside(x)  # An end that has no mass.
+    return x if outside is None else x.masked_fill(outside & novelties.novel, math.nan)
 
 
-def warn(space: RowSpace, found: Novelties, consequence: str) -> None:
-    if found.novel.any():
-        assert space.table is not None
-        row, cell = found.novel.nonzero()[0].tolist()
-        column = space.table.columns[cell]
-        value = "a new label" if column.labels else f"{float(found.x[row, cell]):g}"
-        warnings.warn(
-            f"{int(found.novel.any(1).sum())} of {len(found.x)} rows hold a value unlike any in "
-            f"training, and {consequence}. Row {row} has {value} in the column {column.name!r}, "
-            f"which is {column}.",
-            stacklevel=4,
+def warn(codec: Codec, novelties: Novelties, consequence: str) -> None:
+    if novelties.novel.any():
+        assert codec.schema.table is not None
+        row, cell = novelties.novel.nonzero()[0].tolist()
+        column = codec.schema.table.columns[cell]
+        value = "a new label" if column.labels else f"{float(novelties.x[row, cell]):g}"
+        checks.warn(
+            f"{int(novelties.novel.any(1).sum())} of {len(novelties.x)} rows hold a value unlike "
+            f"any in training, and {consequence}. Row {row} has {value} in the column "
+            f"{column.name!r}, which is {column}.",
         )

@@ -11,7 +11,7 @@ lazy from pandas import DataFrame
 from probgen.data.arrays import select
 from probgen.data.columns import Column
 lazy from probgen.data.dtypes import READERS
-lazy from probgen.data.inferring import infer
+lazy from probgen.data.inferring import infer, integer_column
 
 
 @dataclass
@@ -30,6 +30,11 @@ class Table:
         The columns of a `context` are only read, and never drawn.
         """
         return cls(*infer(frame, types, plain=plain, context=context))
+
+    @classmethod
+    def of_integers(cls, x: np.ndarray) -> Self:
+        """Type each column of an array (N, D) by its support. None is a label, or is left out."""
+        return cls([integer_column(pd.Series(values, name=i)) for i, values in enumerate(x.T)])
 
     @classmethod
     def from_json(cls, contents: dict[str, Any]) -> Self:

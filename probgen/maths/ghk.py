@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from probgen.maths import truncated
+from probgen.maths.cells import Cells
 from probgen.maths.likelihoods import LOG_ROOT_2PI
 from probgen.maths.mixture import Components
-from probgen.maths.region import Region
 
 # With intervals, this share of the draws goes to components that a pilot may have misjudged.
 DEFENCE = 0.1
@@ -31,34 +31,42 @@ class Draws(NamedTuple):
     posterior: Tensor  # (N, K), of the components. With intervals it is a rough estimate.
 
 
-def draw(law: Components, region: Region, draws: int) -> Draws:
+def draw(law: Components, cells: Cells, draws: int) -> Draws:
     law = law._replace(covariances=law.definite().components().covariances)
-    (k, dim), n = law.means.shape[-2:], len(region)
+    (k, dim), n = law.means.shape[-2:], len(cells)
     size = max(1, MAX_NUMBERS // (dim * (k * dim + 4 * draws)))
     chunks = (slice(i, i + size) for i in range(0, n, size))
-    found = [_draw(law.of_rows(rows), region[rows], draws) for rows in chunks]
-    return Draws(*map(torch.cat, zip(*found, strict=True)))
+    pieces = [_draw(law.of_rows(rows), cells[rows], draws) for rows in chunks]
+    return Draws(*map(torch.cat, zip(*pieces, strict=True)))
 
 
-def _draw(law: Components, region: Region, draws: int) -> Draws:
-    widths = (region.upper - region.lower).nan_to_num(posinf=1e300)
+def _draw(law: Components, cells: Cells, draws: int) -> Draws:
+    widths = (cells.upper - cells.lower).nan_to_num(posinf=1e300)
     # All narrow cells count alike, so that rows share their order, and with it the factorisation.
-    rank = (widths > 0).int() + (widths > 0.5) + (widths > 1e299) + region.missing
+    rank = (widths > 0).int() + (widths > 0.5) + (widths > 1e299) + cells.missing
     orders, which = rank.argsort(dim=1, stable=True).unique(dim=0, return_inverse=True)
     covariances = law.covariances[:, orders[:, :, None], orders[:, None, :]].transpose(0, 1)
-    roots, order, n = torch.linalg.cholesky(covariances), orders[which], len(region)
+    roots, order, n = torch.linalg.cholesky(covariances), orders[which], len(cells)
     means = law.means.expand(n, -1, -1).take_along_dim(order[:, None], 2)
     priors = law.weights.log().expand(n, -1)
-    lower, upper = region.lower.gather(1, order), region.upper.gather(1, order)
+    lower, upper = cells.lower.gather(1, order), cells.upper.gather(1, order)
+    # The points that every row begins with are standardised at once, in all components.
+    first = int((rank == 0).sum(1).min())
+    corners = roots[:, :, :first, :first][which]
+    offsets = (lower[:, None, :first] - means[..., :first])[..., None]
+    known = torch.linalg.solve_triangular(corners, offsets, upper=False)
+    scales = corners.diagonal(dim1=-2, dim2=-1)
+    priors = priors - (known[..., 0].square() / 2 + LOG_ROOT_2PI + scales.log()).sum(-1)
+    means = means + (roots[..., :first][which] @ known)[..., 0]
 
     def in_turn(
-        component: Tensor, cut: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+        component: Tensor, cut: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]], last: int
     ) -> tuple[Tensor, Tensor]:
         x = means.take_along_dim(component[..., None], 1)
         z, log_weights = torch.zeros_like(x), priors.gather(1, component)
-        for j in range(x.shape[-1]):
-            row = roots[:, :, j, : j + 1][which[:, None], component]
-            centre, scale = x[..., j] + (row[..., :j] * z[..., :j]).sum(-1), row[..., j]
+        for j in range(first, last):
+            row = roots[:, :, j, first : j + 1][which[:, None], component]
+            centre, scale = x[..., j] + (row[..., :-1] * z[..., first:j]).sum(-1), row[..., -1]
             low, high = ((end[:, j, None] - centre) / scale for end in (lower, upper))
             point = (lower[:, j] == upper[:, j])[:, None]
             z[..., j], gain = low, -low.square() / 2 - LOG_ROOT_2PI - scale.log()
@@ -71,13 +79,13 @@ def _draw(law: Components, region: Region, draws: int) -> Draws:
             x[..., j], log_weights = centre + scale * z[..., j], log_weights + gain
         return x.clamp(lower[:, None], upper[:, None]), log_weights
 
-    every = torch.arange(priors.shape[1], device=lower.device).expand(len(region), -1)
-    pilot = in_turn(every, _roughly)[1]
+    every = torch.arange(priors.shape[1], device=lower.device).expand(len(cells), -1)
+    pilot = in_turn(every, _roughly, int((~cells.missing).sum(1).max()))[1]
     chances = pilot.softmax(1)
-    if not region.exact.all():
+    if not cells.exact.all():
         chances = torch.lerp(chances, (pilot / 4).softmax(1), DEFENCE)
     component = torch.multinomial(chances.nan_to_num(1), draws, replacement=True)
-    x, log_weights = in_turn(component, _exactly)
+    x, log_weights = in_turn(component, _exactly, order.shape[1])
     log_weights = (log_weights - chances.gather(1, component).log()).nan_to_num(-math.inf)
     return Draws(x.take_along_dim(order.argsort(1)[:, None], 2), log_weights, pilot.softmax(1))
 

@@ -88,6 +88,19 @@ def stride(schedule: Schedule, reverse: Reverse, s: Tensor, t: Tensor) -> Stride
     return Stride(weight_t + keep, gain, variance, widen)
 
 
+def reverse_step(
+    step: Any, x_t: Tensor, output: Tensor, share: Tensor | None
+) -> tuple[Tensor, Any]:
+    """Return the mean and the scale of the next state. The chain and every sampler step by this.
+
+    Args:
+        step: Has `keep`, `gain`, `scale` and `widen`, as tensors or as floats.
+        share: How far a learned variance goes towards its upper end.
+    """
+    scale = step.scale if share is None else step.scale * (share * step.widen / 2).exp()
+    return step.keep * x_t + step.gain * output, scale
+
+
 def second_bridge_variance(schedule: Schedule) -> float:
     """Return the first variance of a bridge that is not zero, or beta_1 if there is none."""
     if schedule.timesteps == 1:

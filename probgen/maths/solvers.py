@@ -43,6 +43,10 @@ class Move(NamedTuple):
     scale: float = 0.0
     widen: float = 0.0  # How far a learned variance may raise log(scale^2).
 
+    @property
+    def gain(self) -> float:
+        return self.gains[0]
+
 
 def even_steps(timesteps: int, calls: int) -> list[int]:
     """Return T, ..., 1, 0: evenly spaced steps, and the data. One call goes straight to 0."""

@@ -25,10 +25,10 @@ def some_rows(
     model: Family, x: Any, context: Any, most: int
 ) -> tuple[Tensor, Tensor | None, Tensor]:
     """Return rows from all over the data, their contexts as calls take them, and their places."""
-    x = model.space.read(x, convert=False)
+    x = model.schema.read(x, convert=False)
     given = model.contexts.read_rows(context, len(x))
     places = torch.linspace(0, len(x) - 1, min(most, len(x)), dtype=torch.float64).long()
-    return model.space.read(x[places]), take(given, places), places
+    return model.schema.read(x[places]), take(given, places), places
 
 
 def plain(text: Any) -> str:

@@ -36,7 +36,7 @@ def samples(
     """
     images = len(model.shape) == 3
     x, context, _ = some_rows(model, x, context, 32 if images else MAX_POINTS)
-    drawn = model.space.read(model.sample(len(x), context, seed=seed)).cpu()
+    drawn = model.schema.read(model.sample(len(x), context, seed=seed)).cpu()
     if images:
         ax, across = axes(ax, size=(8, 4.4)), min(4, len(x))
         halves = [
@@ -76,17 +76,17 @@ def chain(
     stages = np.linspace(0, steps, STAGES).round().astype(int)
     with seeded(seed, model.like.device):
         back = model.sample(len(x), context, sampler="ancestral", steps=steps, trajectory=True)
-        start = model.internal(model.impute(x, context, draws=1)[0])
+        start = model.cells(model.impute(x, context, draws=1)[0]).middle
         noise = torch.randn_like(start)
     grid, picked = axes(ax, 2, STAGES, (2, 2.2)), _columns(model, None)
     for column, stage in enumerate(stages[::-1]):
         abar = float(model.schedule.alpha_bar(path[stage]))
-        there = model.space.to_data(abar**0.5 * start + (1 - abar) ** 0.5 * noise, draws=False)
+        there = model.codec.decode(abar**0.5 * start + (1 - abar) ** 0.5 * noise, draws=False)
         for cell, rows in ((grid[0, column], there), (grid[1, STAGES - 1 - column], back[stage])):
             if images:
                 _show(cell, tiled(_bytes(model, rows), fill=128))
             else:
-                rows = model.space.units.warped(model.space.coded(rows))  # Where noise is normal.
+                rows = model.codec.warped(model.codec.coded(rows))  # Where noise is normal.
                 cell.scatter(
                     *rows.cpu().flatten(1)[:, [picked[0], picked[:2][-1]]].T, s=3, alpha=0.5
                 )
@@ -136,8 +136,8 @@ def latents(
 
 def _columns(model: Family, asked: Sequence[str | int] | None) -> list[int]:
     """Return the places of the columns asked for, or of the first that vary, numbers first."""
-    varying = (model.space.units.scale > 0).flatten().tolist()
-    names = [str(name) for name in model.space.columns or range(len(varying))]
+    varying = model.codec.free.flatten().tolist()
+    names = [str(name) for name in model.schema.columns or range(len(varying))]
     if asked is None:
         labelled = (
             [bool(c.labels) for c in model.types.columns] if model.types else [False] * len(names)
@@ -166,7 +166,9 @@ def _pair(model: Family, ax: Any, both: dict[str, Tensor], across: int, up: int)
         else:
             ax.scatter(values(rows, across), values(rows, up), s=4, alpha=0.5, label=label)
     for axis, i in ((ax.xaxis, across), (ax.yaxis, up)):
-        axis.set_label_text(plain(model.space.columns[i] if model.space.columns else f"column {i}"))
+        axis.set_label_text(
+            plain(model.schema.columns[i] if model.schema.columns else f"column {i}")
+        )
         if axis is ax.yaxis and across == up:
             axis.set_ticks([])
         elif columns and 0 < len(columns[i].labels) <= 12:
@@ -183,7 +185,7 @@ def _pair(model: Family, ax: Any, both: dict[str, Tensor], across: int, up: int)
 
 
 def _bytes(model: Family, rows: Tensor) -> np.ndarray:
-    return as_bytes(rows.cpu().numpy(), model.space.likelihood)
+    return as_bytes(rows.cpu().numpy(), model.codec.likelihood)
 
 
 def _show(ax: Any, cells: np.ndarray) -> None:

@@ -1,5 +1,6 @@
 """Cutting work into pieces that stay in the cache on a CPU, and fill a GPU."""
 
+import math
 from collections.abc import Iterator
 
 from torch import Tensor
@@ -9,7 +10,7 @@ from probgen.chains.chain import Chain
 
 def chunk_rows(chain: Chain) -> int:
     """Return how many rows to give the networks at once."""
-    cells = chain.space.units.shift.numel()
+    cells = math.prod(chain.shape)
     # An image's activations are tens of times its size; a vector's are about as wide as it is.
     budget = 1 << 15 if len(chain.shape) == 3 else 1 << 18
     rows = max(4, min(2048, budget // cells))

@@ -32,4 +32,17 @@ def _to_3(contents: dict[str, Any], tensors: dict[str, Tensor]) -> File:
     return contents | {"untrained": False, "selection": None}, tensors
 
 
-_MIGRATIONS = (_to_2, _to_3)
+def _to_4(contents: dict[str, Any], tensors: dict[str, Tensor]) -> File:
+    """The transforms of a codec were one set of "units"."""
+    owners = {"space.units": "codec", "contexts.units": "contexts.codec"}
+    places = {name: f"standardization.{name}" for name in ("shift", "scale", "bits")}
+    places |= {"knots": "warp.knots", "centre": "whitening.centre", "whitening": "whitening.matrix"}
+    renamed = {
+        f"{old}.{name}": f"{new}.{place}"
+        for old, new in owners.items()
+        for name, place in places.items()
+    }
+    return contents, {renamed.get(name, name): v for name, v in tensors.items()}
+
+
+_MIGRATIONS = (_to_2, _to_3, _to_4)

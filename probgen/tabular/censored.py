@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from probgen.maths import ghk
+from probgen.maths.cells import Cells
 from probgen.maths.mixture import Components, Experts
-from probgen.maths.region import Region
 from probgen.maths.weights import log_mean, resample
 from probgen.seeding import seeded
 from probgen.tabular import em, stacking
@@ -37,7 +37,7 @@ def fit(
     points: Sample,
     context: Tensor | None = None,
     *,
-    boxes: Region | None = None,
+    boxes: Cells | None = None,
     labels: Tensor | None = None,
     single: bool = False,
     deadline: float = math.inf,
@@ -52,34 +52,38 @@ def fit(
     """
     context = points.x[:, :0] if context is None else context.to(points.x)
     (_, dim), given = points.x.shape, context.shape[1]
-    rows = slice(stacking.max_rows(dim + given))
+    rows, searched = slice(stacking.MAX_ROWS), slice(stacking.max_rows(dim + given))
     points, context = points.take(rows), context[rows]
     labels = _with_context(points.x[:, :0] if labels is None else labels[rows], context)
     gaps = points.x.isnan()
-    boxes = Region.between(*[points.x] * 3) if boxes is None else boxes[rows]
+    boxes = Cells.with_gaps(points.x) if boxes is None else boxes[rows]
 
     def choose(sample: Sample, most: float = math.inf) -> Ensemble:
         if not single:
-            return stacking.stacked(sample, labels, given, deadline, most)
+            return stacking.stacked(sample, labels[searched], given, deadline, most)
         gaussian = Fitter(sample).gaussian()
         return Ensemble([Member(1, gaussian)], gaussian, given)
 
     with seeded(0):
         jittered = context + JITTER * torch.randn_like(context)
         sample = points.having(torch.cat([points.x, jittered], 1))
+        every, sample = sample, sample.take(searched)
         if gaps.any() or len(gaps) < MIN_ROWS:
             gaussian = em.gaussian(sample, deadline)
             if len(gaps) < MIN_ROWS:
                 return Ensemble([Member(1, gaussian)], gaussian, given)
-            drawn = ghk.draw(gaussian, Region.between(*[sample.x] * 3), 1).points[:, 0]
-            sample = sample.having(drawn)
+            sample = sample.having(ghk.draw(gaussian, Cells.with_gaps(sample.x), 1).points[:, 0])
+        known = boxes[searched], context[searched]
         # Many components would learn the Gaussian's draws by heart, so a few improve those first.
         for most in LADDER if gaps.double().mean() > MANY_GAPS and not single else ():
             if time.monotonic() < deadline:
-                drawn = _converge(choose(sample, most), sample, boxes, context, deadline)[1].x
-                x = torch.where(gaps, drawn[:, :dim], points.x)
-                sample = sample.having(torch.cat([x, jittered], 1))
-        ensemble = _converge(choose(sample), sample, boxes, context, deadline)[0]
+                drawn = _converge(choose(sample, most), sample, *known, deadline)[1].x
+                x = torch.where(gaps[searched], drawn[:, :dim], points.x[searched])
+                sample = sample.having(torch.cat([x, jittered[searched]], 1))
+        ensemble = _converge(choose(sample), sample, *known, deadline)[0]
+        if len(every.x) > len(sample.x) and time.monotonic() < deadline:
+            completed = _completed(ensemble, every, boxes, context, MIN_CANDIDATES)[0]
+            ensemble = ensemble.refitted(completed, PASSES)
     return ensemble
 
 
@@ -92,14 +96,14 @@ def law(ensemble: Ensemble, context: Tensor) -> Components:
 
 
 def _converge(
-    ensemble: Ensemble, sample: Sample, boxes: Region, context: Tensor, deadline: float
+    ensemble: Ensemble, sample: Sample, boxes: Cells, context: Tensor, deadline: float
 ) -> tuple[Ensemble, Sample]:
     """Take rounds until the likelihood stops rising."""
     whole, dim = boxes.point.all(1), boxes.point.shape[1]
     exact = bool(boxes.exact.all())
     if whole.all() or (exact and ensemble.gain < MIN_GAIN):  # Exact EM has found the Gaussian.
         return ensemble, sample
-    boxes, values, scores = boxes[~whole], list[float](), torch.zeros_like(sample.weights)
+    values = list[float]()
     size = len(whole) * (dim**2 + 20)
     # Resampling from few candidates is biased, and slow EM magnifies that.
     draws = min(MAX_CANDIDATES, max(MIN_CANDIDATES, int(MAX_WORK / MAX_ROUNDS / size)))
@@ -113,20 +117,28 @@ def _converge(
     for turn in range(rounds):
         if time.monotonic() > deadline:
             break
-        laws = law(ensemble, context)
-        points, log_weights, _ = ghk.draw(laws.of_rows(~whole), boxes, draws)
-        picked = resample(log_weights, 1)
-        scores[~whole] = log_mean(log_weights)
-        if whole.any():
-            scores[whole] = laws.of_rows(whole).log_prob(sample.x[whole, :dim])
-        values.append(float(sample.mean(scores.clamp(min=-1e3))))
-        if turn >= patience and values[-1] < values[-1 - patience] + TOLERANCE * dim:
+        completed, value = _completed(ensemble, sample, boxes, context, draws)
+        values.append(value)
+        if turn >= patience and value < values[-1 - patience] + TOLERANCE * dim:
             break
-        x = sample.x.clone()
-        x[~whole, :dim] = points.take_along_dim(picked[..., None], 1)[:, 0]
-        sample = sample.having(x)
-        ensemble = ensemble.refitted(sample, PASSES)
+        ensemble, sample = ensemble.refitted(completed, PASSES), completed
     return ensemble, sample
+
+
+def _completed(
+    ensemble: Ensemble, sample: Sample, boxes: Cells, context: Tensor, draws: int
+) -> tuple[Sample, float]:
+    """The stochastic E step: return a point in each box, and the mean log-likelihood."""
+    laws, (_, dim), whole = law(ensemble, context), boxes.middle.shape, boxes.point.all(1)
+    x, scores = sample.x.clone(), torch.zeros_like(sample.weights)
+    if not whole.all():
+        draws = 1 if boxes.exact.all() else draws
+        points, log_weights, _ = ghk.draw(laws.of_rows(~whole), boxes[~whole], draws)
+        x[~whole, :dim] = points.take_along_dim(resample(log_weights, 1)[..., None], 1)[:, 0]
+        scores[~whole] = log_mean(log_weights)
+    if whole.any():
+        scores[whole] = laws.of_rows(whole).log_prob(x[whole, :dim])
+    return sample.having(x), float(sample.mean(scores.clamp(min=-1e3)))
 
 
 def _with_context(labels: Tensor, context: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Fitting Gaussian mixtures to rows (N, D), in float64 on the CPU, with no hidden randomness."""
 
+import functools
 import math
 
 import torch
@@ -21,17 +22,24 @@ def whitening(sample: Sample) -> Tensor:
     So each axis gets the variance that held-out rows show along it (Bartz, 2016).
     """
 
-    def axes(rows: Sample) -> Tensor:
-        centred = rows.x - rows.mean(rows.x)
-        return torch.linalg.eigh(centred.T * rows.weights @ centred).eigenvectors
+    x, folds = sample.x - sample.mean(sample.x), sample.folds(10)
+    y = torch.nn.functional.pad(x, (0, 1), value=1)
+    sums = [y[held].T * sample.weights[held] @ y[held] for held in folds]
 
-    squares = torch.zeros_like(sample.x)
-    for held in sample.folds(10):
-        train = sample.take(~held)
-        squares[held] = ((sample.x[held] - train.mean(train.x)) @ axes(train)).square()
+    def moments(kept: list[Tensor]) -> tuple[Tensor, Tensor]:
+        """Return the mean and the principal axes of some folds."""
+        total = functools.reduce(torch.add, kept)
+        mean = total[-1, :-1] / total[-1, -1]
+        scatter = total[:-1, :-1] - total[-1, -1] * mean.outer(mean)
+        return mean, torch.linalg.eigh(scatter).eigenvectors
+
+    squares = torch.zeros_like(x)
+    for i, held in enumerate(folds):
+        mean, axes = moments(sums[:i] + sums[i + 1 :])
+        squares[held] = ((x[held] - mean) @ axes).square()
     variances = torch.from_numpy(isotonic_regression(sample.mean(squares).numpy()).x)
-    own = axes(sample)
-    return own * variances.clamp(min=MIN_VARIANCE).rsqrt() @ own.T
+    axes = moments(sums)[1]
+    return axes * variances.clamp(min=MIN_VARIANCE).rsqrt() @ axes.T
 
 
 def kmeans(x: Tensor, k: int, seed: int) -> Tensor:
@@ -137,10 +145,10 @@ class Fitter:
         return self._from(fit.log_joint(self.x).softmax(1), passes)
 
     def _from(self, responsibilities: Tensor, passes: int) -> Components:
-        found, log_joint = em(self.white, responsibilities, passes)
-        rows = found.weights * len(self.x)
+        fit, log_joint = em(self.white, responsibilities, passes)
+        rows = fit.weights * len(self.x)
         if (counts := self.white.counts).max() > 1:  # A heavy row is still one person's.
             rows = counts.clamp(max=1) @ log_joint.softmax(1)
         if not (kept := rows >= MIN_ROWS).any():
             return self.gaussian()
-        return Components(*(v[kept] for v in found)).mapped(self.colouring, self.centre)
+        return Components(*(v[kept] for v in fit)).mapped(self.colouring, self.centre)

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from probgen.maths import ghk
+from probgen.maths.cells import Cells
 from probgen.maths.gaussian import LinearGaussian
 from probgen.maths.mixture import Components
-from probgen.maths.region import Region
 from probgen.tabular import em, mixtures
 from probgen.tabular.sample import Sample
 
@@ -14,7 +14,7 @@ from probgen.tabular.sample import Sample
 RIDGES = (1e-4, 1e-2, 0.1, 1, 10, 100, 1e6)
 
 
-def fit(sample: Sample, context: Tensor) -> LinearGaussian:
+def fit(sample: Sample, context: Tensor, deadline: float) -> LinearGaussian:
     """Fit standardised rows (N, D), which may have gaps, given contexts (N, C), where C may be 0.
 
     The ridge is cross-validated, and the covariance is that of residuals of held-out rows.
@@ -22,7 +22,7 @@ def fit(sample: Sample, context: Tensor) -> LinearGaussian:
     dim = sample.x.shape[1]
     both = sample.having(torch.cat([sample.x, context], 1))
     if both.x.isnan().any():
-        completed = ghk.draw(em.gaussian(both), Region.between(*[both.x] * 3), 1)[0]
+        completed = ghk.draw(em.gaussian(both, deadline), Cells.with_gaps(both.x), 1)[0]
         both = both.having(completed[:, 0])
 
     def solve(rows: Sample, ridge: float) -> tuple[Tensor, Tensor]:
@@ -34,11 +34,11 @@ def fit(sample: Sample, context: Tensor) -> LinearGaussian:
         return centre[:dim] - centre[dim:] @ slopes, slopes
 
     def residuals(ridge: float) -> Tensor:
-        found = both.x[:, :dim].clone()
+        errors = both.x[:, :dim].clone()
         for held in both.folds(10):
             intercept, slopes = solve(both.take(~held), ridge)
-            found[held] -= intercept + context[held] @ slopes
-        return found
+            errors[held] -= intercept + context[held] @ slopes
+        return errors
 
     ridge, errors = RIDGES[0], both.x
     if context.shape[1]:
@@ -49,8 +49,8 @@ def fit(sample: Sample, context: Tensor) -> LinearGaussian:
     return LinearGaussian(*solve(both, ridge), root @ root)
 
 
-def log_mass(law: LinearGaussian, planes: Tensor, context: Tensor) -> Tensor:
-    """Return that of each box of a `Region`, or its density in the cells that are points."""
+def log_mass(law: LinearGaussian, cells: Cells, context: Tensor) -> Tensor:
+    """Return that of each box, or its density in the cells that are points."""
     means = law.intercept + context @ law.slopes
     centred = Components(means.new_ones(1), 0 * means[:1], law.covariance[None])
-    return ghk.draw(centred, Region(planes - means[:, None]), 1)[1][:, 0]
+    return ghk.draw(centred, cells.map_bounds(lambda v: v - means), 1)[1][:, 0]

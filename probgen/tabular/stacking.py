@@ -23,7 +23,7 @@ WIDENINGS = {2: (1e-3, 1.0), 9: (1e-5, 1e-3), 400: (1e-7, 1e-7)}
 TAIL = 3
 MIN_WEIGHT = 0.05
 # These cap the cost of fitting, as N * D^2, and that of a denoiser, as K * D.
-MAX_PRODUCTS, MAX_ROWS = 24_000_000, 40_000
+MAX_PRODUCTS, MAX_ROWS, ROWS_PER_COLUMN = 24_000_000, 40_000, 24
 MAX_CELLS = 1024
 MAX_GROUPED = 16  # Columns of labels that are tried as groups.
 # In a conditional mixture the single Gaussian has this weight, for contexts unlike any component's.
@@ -38,10 +38,10 @@ class Member(NamedTuple):
     def law(self, fallback: Components | None = None) -> Components:
         """Return the components, with weights that add up to the member's."""
         weights, means, covariances = self.components
-        found = Components(weights / weights.sum(), means, self.widening * covariances)
+        law = Components(weights / weights.sum(), means, self.widening * covariances)
         if fallback is not None and len(weights) > 1:
-            found = _joined([found, fallback._replace(weights=FALLBACK * fallback.weights)])
-        return found._replace(weights=self.weight * found.weights)
+            law = _joined([law, fallback._replace(weights=FALLBACK * fallback.weights)])
+        return law._replace(weights=self.weight * law.weights)
 
 
 class Ensemble(NamedTuple):
@@ -73,8 +73,8 @@ class Ensemble(NamedTuple):
 
 
 def max_rows(dim: int) -> int:
-    """Return how many rows an ensemble is fitted to."""
-    return min(MAX_PRODUCTS // dim**2, MAX_ROWS) if dim <= 100 else MAX_ROWS
+    """Return on how many rows an ensemble's members are chosen."""
+    return min(max(MAX_PRODUCTS // dim**2, ROWS_PER_COLUMN * dim), MAX_ROWS)
 
 
 def stacked(
@@ -131,12 +131,14 @@ class _Folds:
 
     def score(self, fits: Sequence[Components], widening: float = 1) -> Tensor:
         """Return the log density of each tested row given its context, by the fit that lacks it."""
-        found, given = [], slice(-self.given, None)
+        scores, given = [], slice(-self.given, None)
         for fit, fitter, held in zip(fits, self.fitters, self.held, strict=True):
             law = Member(1, fit, widening).law(fitter.gaussian() if self.given else None)
             x = self.sample.x[held]
-            found.append(law.log_prob(x) - (self.given and law.within(given).log_prob(x[:, given])))
-        return torch.cat(found)
+            scores.append(
+                law.log_prob(x) - (self.given and law.within(given).log_prob(x[:, given]))
+            )
+        return torch.cat(scores)
 
     def value(self, scores: Tensor, floor: Tensor) -> float:
         """Return the mean score. The floor keeps a few outliers from deciding it."""
@@ -147,21 +149,21 @@ def _try_sizes(
     folds: _Folds, widest: Tensor, deadline: float, most: float
 ) -> dict[tuple[int, int], Tensor]:
     """Add components until that fails twice running. Returns scores by size and widening."""
-    (n, dim), found, values = folds.sample.x.shape, {}, list[float]()
+    dim, scores, values = folds.sample.x.shape[1], {}, list[float]()
     for k in SIZES:
-        affordable = n * dim**2 <= MAX_PRODUCTS and k <= min(most, MAX_CELLS / 2 / dim)
+        affordable = k <= min(most, MAX_CELLS / 2 / dim)
         supported = 10 * k <= folds.sample.counts.sum()
         if k > 1 and not (affordable and supported and time.monotonic() < deadline):
             break
         fits = [fitter.mixture(k, i) for i, fitter in enumerate(folds.fitters)]
-        found[k, 1] = folds.score(fits)
-        values.append(folds.value(found[k, 1], widest - 5))
+        scores[k, 1] = folds.score(fits)
+        values.append(folds.value(scores[k, 1], widest - 5))
         if k > 1 and values[-1] == max(values):
-            found = {key: v for key, v in found.items() if key[1] == 1}
-            found[k, TAIL] = folds.score(fits, TAIL)
+            scores = {key: v for key, v in scores.items() if key[1] == 1}
+            scores[k, TAIL] = folds.score(fits, TAIL)
         if max(values[-2:]) < max(values):
             break
-    return found
+    return scores
 
 
 def _try_groupings(
@@ -169,9 +171,9 @@ def _try_groupings(
 ) -> dict[tuple[int, ...], Tensor]:
     """Group by one more column of labels while that helps. Returns each stage's scores."""
     rows, dim = folds.sample.x.shape
-    found: dict[tuple[int, ...], Tensor] = {}
+    scores: dict[tuple[int, ...], Tensor] = {}
     chosen, best = tuple[int, ...](), -math.inf
-    while rows * dim**2 <= MAX_PRODUCTS:
+    while True:
         trials = {}
         for column in set(range(min(labels.shape[1], MAX_GROUPED))) - set(chosen):
             own = labels[:, (columns := (*chosen, column))]
@@ -183,8 +185,8 @@ def _try_groupings(
         if not values or max(values.values()) <= best:
             break
         chosen = max(values, key=values.__getitem__)
-        found[chosen], best = trials[chosen], values[chosen]
-    return found
+        scores[chosen], best = trials[chosen], values[chosen]
+    return scores
 
 
 def _stacking_weights(scores: Sample) -> Tensor:

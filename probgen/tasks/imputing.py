@@ -1,7 +1,6 @@
-"""Drawing missing cells given the rest of their row, by weighing candidates and resampling them."""
+"""Drawing missing cells given the rest of their row, by importance resampling."""
 
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -12,33 +11,27 @@ lazy import pandas as pd
 from probgen.chains.chain import Chain
 from probgen.chains.diffusion import DiffusionChain
 from probgen.chains.learned import LearnedChain
-from probgen.chains.observation import log_likelihood
-from probgen.checks import check_int
+from probgen.checks import check_int, warn
 from probgen.data import novelty
 from probgen.data.arrays import as_frame, select
-from probgen.maths.weights import effective_size, resample
 from probgen.runtime.chunks import chunk_rows, pieces, take
 from probgen.seeding import seeded
-from probgen.tabular.setup import is_table
+from probgen.tasks.importance import Candidates, Precision, Round, importance
 from probgen.tasks.inpainting import inpaint
-from probgen.tasks.proposals.latent import Proposal
-from probgen.tasks.proposals.mixture import MixtureProposal, flattened
+from probgen.tasks.proposals.latent import LatentProposal
+from probgen.tasks.proposals.mixture import MixtureProposal
+from probgen.tasks.proposals.reweighting import Reweighting
 from probgen.tasks.sampling import MAX_CELLS
-from probgen.tasks.scoring.flow import Flow
 lazy from probgen.data.merging import merged
 
-# Candidates are added until they are worth this many, and half of the draws asked for.
-MIN_EFFECTIVE = 8
-MAX_ROUNDS = 12
-# A pilot of this many rows and candidates finds out whether a mixture's draws need weights at all.
-PILOT = 24
-# It does not if they would move no mean by a tenth of a standard deviation (Cauchy-Schwarz).
-NEGLIGIBLE = 0.01
-WEIGHING_CALLS = 16
+# A row gets these multiples of the first round's candidates, until their effective sample size
+# reaches MIN_ESS and half of the draws.
+GROWTH, MIN_ESS = (1, 3, 9), 8
+# Weights that would move no mean by a tenth of a standard deviation are left out (Cauchy-Schwarz).
+NEGLIGIBLE_CHI_SQUARE = 0.01
+# Log weights of a larger variance would leave one effective draw among a thousand candidates.
+MAX_LOG_VARIANCE = 8
 
-# Given the places of some rows and a number, returns about that many candidates for each,
-# (N, n, L), with their log weights, (N, n).
-Candidates = Callable[[Tensor, int], tuple[Tensor, Tensor]]
 # Given rows, their contexts and a number of draws, returns (N, draws, *shape), in the data's units.
 # Only the missing cells mean anything.
 Completer = Callable[[Tensor, Tensor | None, int], Tensor]
@@ -48,174 +41,137 @@ def impute(
     chain: Chain, complete: Completer, data: Any, context: Any, draws: int, seed: int | None
 ) -> Any:
     """Return completions of the data: shape (draws, *data.shape), or a list of DataFrames."""
-    novelties = novelty.find(chain.space, data, off_grid=False)
+    novelties = novelty.find(chain.codec, data, off_grid=False)
     if novelties is not None:
-        novelty.warn(chain.space, novelties, "are filled as if it were the nearest, or missing")
-    x = data if novelties is None else novelty.nearest(chain.space, novelties)
+        novelty.warn(chain.codec, novelties, "are filled as if it were the nearest, or missing")
+    x = data if novelties is None else novelty.nearest(chain.codec, novelties)
     x, context = chain.read(x, context)
     draws = check_int("draws", draws, most=max(1, MAX_CELLS // x.numel()))
-    found = x.detach().expand(draws, *x.shape).clone()
+    completed = x.detach().expand(draws, *x.shape).clone()
     rows = x.isnan().flatten(1).any(1).nonzero()[:, 0]
     if len(rows):
         given, device = x[rows].detach(), chain.like.device
         with seeded(seed, device), torch.inference_mode(False), chain.mode(training=False):
             drawn = complete(given.to(device), take(context, rows.cpu()), draws).to(x)
-        found[:, rows] = torch.where(given.isnan(), drawn.transpose(0, 1), given)
-    if not found.isfinite().all():
+        completed[:, rows] = torch.where(given.isnan(), drawn.transpose(0, 1), given)
+    if not completed.isfinite().all():
         raise ValueError(
             "Some draws are NaN, because the networks' output is. Check that the observed cells "
             "are in the units that the model was built for."
         )
-    frame = as_frame(data, chain.space.columns)
+    frame = as_frame(data, chain.schema.columns)
     if frame is None:
         if novelties is not None:
-            found = torch.where(novelties.novel, novelties.x, found)
-        return found.squeeze(-1) if getattr(data, "ndim", None) == 1 else found
-    return [_filled(chain, frame, one) for one in found]
+            completed = torch.where(novelties.novel, novelties.x, completed)
+        return completed.squeeze(-1) if getattr(data, "ndim", None) == 1 else completed
+    return [_filled(chain, frame, one) for one in completed]
 
 
 def from_latents(chain: LearnedChain, x: Tensor, context: Tensor | None, draws: int) -> Tensor:
-    return _in_blocks(chain, _Latents(chain), chunk_rows(chain) // 32, x, context, draws)
+    """Draw a VAE's latents given the observed cells, and the other cells from its decoder."""
 
+    def complete(x: Tensor, context: Tensor | None) -> tuple[Tensor, Tensor]:
+        cells = chain.cells(x)
+        proposal = LatentProposal(chain, cells, context)
 
-def from_diffusion(chain: DiffusionChain, x: Tensor, context: Tensor | None, draws: int) -> Tensor:
-    if not is_table(chain.space):
-        return inpaint(chain, x, chain.contexts.encode(context, chain.like), draws)
-    block = 8 * chunk_rows(chain) // max(draws, 16)
-    return _in_blocks(chain, _Points(chain, x, context), block, x, context, draws)
+        def propose(rows: Tensor, n: int) -> Candidates:
+            noise, log_weights = proposal.of(rows).draw(n)
+            return Candidates(log_weights.T, noise.transpose(0, 1))
+
+        noise, ess = _resampled(propose, x, max(256, 2 * draws), draws)
+        decoded = [
+            chain.p_data(chain.lowest(cells, context, chunk.to(chain.like)), context).sample()
+            for chunk in noise.transpose(0, 1).split(proposal.chunk)
+        ]
+        return torch.cat(decoded).transpose(0, 1), ess
+
+    return _in_blocks(chain, complete, chunk_rows(chain) // 32, x, context, draws)
 
 
 def from_mixture(chain: Chain, x: Tensor, context: Tensor | None, draws: int) -> Tensor:
     proposal = MixtureProposal(chain, context)
 
-    def method(x: Tensor, context: Tensor | None, draws: int) -> tuple[Tensor, Tensor]:
-        points = proposal.sample(x, context, draws)
-        order = torch.rand(points.shape[:2], device=x.device).argsort(1)  # Resampling sorts them.
-        points = points.take_along_dim(order[..., None], 1)
-        return chain.space.to_data(points), x.new_full((len(x),), math.inf)
+    def complete(x: Tensor, context: Tensor | None) -> tuple[Tensor, Tensor]:
+        return chain.codec.decode(proposal.sample(x, context, draws)), _exact(x)
 
-    return _in_blocks(chain, method, 8 * chunk_rows(chain) // max(draws, 16), x, context, draws)
+    return _in_blocks(chain, complete, _block(chain, draws), x, context, draws)
+
+
+def from_diffusion(chain: DiffusionChain, x: Tensor, context: Tensor | None, draws: int) -> Tensor:
+    """Reweight a mixture's exact conditional draws, or inpaint where weights would collapse."""
+    if not chain.schema.is_table:
+        known = chain.cells(x).middle.nan_to_num(0)[:, None].expand(-1, draws, *chain.shape)
+        return inpaint(chain, known, x.isnan(), chain.contexts.encode(context, chain.like))
+    proposal = MixtureProposal(chain, context)
+    weights = Reweighting(chain, proposal)
+    chi_square, log_variance = weights.pilot(context)
+    # With contexts, the pilot is of some of the user's rows, and must not speak for the others.
+    negligible = chi_square < NEGLIGIBLE_CHI_SQUARE and context is None
+
+    def reweighted(x: Tensor, context: Tensor | None) -> tuple[Tensor, Tensor]:
+        if negligible:
+            return chain.codec.decode(proposal.sample(x, context, draws)), _exact(x)
+
+        def propose(rows: Tensor, n: int) -> Candidates:
+            return weights.candidates(x[rows], take(context, rows), n)
+
+        points, ess = _resampled(propose, x, max(3 * MIN_ESS // 2, draws), draws)
+        return chain.codec.decode(points), ess
+
+    def inpainted(x: Tensor, context: Tensor | None) -> tuple[Tensor, Tensor]:
+        return inpaint(chain, proposal.sample(x, context, draws), x.isnan(), context), _exact(x)
+
+    collapses = log_variance * x.isnan().double().mean(1) > MAX_LOG_VARIANCE
+    completed = x.new_empty(len(x), draws, *chain.shape)
+    for rows, complete in ((~collapses, reweighted), (collapses, inpainted)):
+        if rows.any():
+            given, block = take(context, rows.cpu()), _block(chain, draws)
+            completed[rows] = _in_blocks(chain, complete, block, x[rows], given, draws).to(x)
+    return completed
+
+
+def _block(chain: Chain, draws: int) -> int:
+    return 8 * chunk_rows(chain) // max(draws, 16)
+
+
+def _exact(x: Tensor) -> Tensor:
+    """Return the effective sample size of draws that took no weights."""
+    return x.new_full((len(x),), math.inf)
+
+
+def _resampled(
+    propose: Callable[[Tensor, int], Candidates], x: Tensor, n: int, draws: int
+) -> tuple[Tensor, Tensor]:
+    rounds, rows = [Round(propose, v * n) for v in GROWTH], torch.arange(len(x), device=x.device)
+    result = importance(rounds, rows, Precision(ess=max(MIN_ESS, draws / 2)), draws)
+    return result.draws, result.ess
 
 
 def _in_blocks(
-    chain: Chain, method: Any, block: int, x: Tensor, context: Tensor | None, draws: int
+    chain: Chain,
+    complete: Callable[[Tensor, Tensor | None], tuple[Tensor, Tensor]],
+    block: int,
+    x: Tensor,
+    context: Tensor | None,
+    draws: int,
 ) -> Tensor:
-    """Run a method that returns draws, and the effective sample size behind each row's."""
+    """Run a function that returns draws, and the effective sample size behind each row's."""
     encoded = chain.contexts.encode(context, chain.like)
-    parts = [method(x[some], take(encoded, some), draws) for some in pieces(len(x), max(1, block))]
-    found, effective = map(torch.cat, zip(*parts, strict=True))
-    if poor := int((effective < min(4, 1 + draws / 2)).sum()):
-        warnings.warn(
+    blocks = [complete(x[rows], take(encoded, rows)) for rows in pieces(len(x), max(1, block))]
+    completed, ess = map(torch.cat, zip(*blocks, strict=True))
+    if poor := int((ess < min(4, 1 + draws / 2)).sum()):
+        warn(
             f"The draws for {poor} of {len(x)} rows rest on very few candidates, and vary too "
-            "little. Those rows are probably unlike any that the model was trained on.",
-            stacklevel=6,
+            "little. Those rows are probably unlike any that the model was trained on."
         )
-    return found
-
-
-def _resampled(candidates: Candidates, rows: Tensor, n: int, draws: int) -> tuple[Tensor, Tensor]:
-    """Return draws for each row, and what its candidates were worth."""
-    points, log_weights = candidates(rows, n)
-    blank = torch.zeros_like(points), torch.full_like(log_weights, -math.inf)
-    for _ in range(MAX_ROUNDS):
-        short = rows[~(effective_size(log_weights) >= max(MIN_EFFECTIVE, draws / 2))]
-        if len(short) == 0:
-            break
-        more, weights = (v.clone() for v in blank)
-        more[short], weights[short] = candidates(short, n)
-        points, log_weights = torch.cat([points, more], 1), torch.cat([log_weights, weights], 1)
-    picked = resample(log_weights.nan_to_num(-math.inf), draws)
-    # In any order, so that neighbouring draws are not more alike than others.
-    picked = picked.gather(1, torch.rand(picked.shape, device=picked.device).argsort(1))
-    return points.take_along_dim(picked[..., None], 1), effective_size(log_weights).nan_to_num(0)
-
-
-class _Latents:
-    """A VAE's latents given the observed cells, from which its decoder draws the others."""
-
-    def __init__(self, chain: LearnedChain) -> None:
-        self.chain = chain
-
-    def __call__(self, x: Tensor, context: Tensor | None, draws: int) -> tuple[Tensor, Tensor]:
-        chain, region = self.chain, self.chain.internal(x)
-        proposal = Proposal(chain, region, context)
-
-        def candidates(rows: Tensor, n: int) -> tuple[Tensor, Tensor]:
-            noise, log_weights = proposal.of(rows).draw(n)
-            return noise.transpose(0, 1), log_weights.T
-
-        n = max(256, 2 * draws)
-        noise, effective = _resampled(candidates, torch.arange(len(x), device=x.device), n, draws)
-        found = [
-            chain.p_data(chain.lowest(region, context, some.to(chain.like)), context).sample()
-            for some in noise.transpose(0, 1).split(proposal.chunk)
-        ]
-        return torch.cat(found).transpose(0, 1), effective
-
-
-class _Points:
-    """A mixture's exact conditional draws, weighted by the diffusion's density over its own."""
-
-    def __init__(self, chain: DiffusionChain, x: Tensor, context: Tensor | None) -> None:
-        self.chain, self.proposal = chain, MixtureProposal(chain, context)
-        self.flow, self.base_flow = (
-            Flow(chain, max(2, chain.space.units.dim), alone=v) for v in (False, True)
-        )
-        # Rows with nothing given, so that what is decided depends on no row of the user's.
-        blank = x.new_full((PILOT, x.shape[1]), math.nan)
-        some = torch.arange(PILOT, device="cpu") * len(x) // PILOT
-        log_weights = self._weighed(
-            blank, chain.contexts.encode(take(context, some), chain.like), PILOT
-        )[1]
-        self.mismatch = float((log_weights.shape[1] / effective_size(log_weights)).mean()) - 1
-
-    def __call__(self, x: Tensor, context: Tensor | None, draws: int) -> tuple[Tensor, Tensor]:
-        if self.mismatch < NEGLIGIBLE:
-            points, effective = (
-                self.proposal.sample(x, context, draws),
-                x.new_full((len(x),), math.inf),
-            )
-        else:
-            points, effective = _resampled(
-                lambda rows, n: self._weighed(x[rows], take(context, rows), n),
-                torch.arange(len(x), device=x.device),
-                max(3 * MIN_EFFECTIVE // 2, draws),
-                draws,
-            )
-        return self.chain.space.to_data(points), effective
-
-    def _weighed(self, x: Tensor, context: Tensor | None, n: int) -> tuple[Tensor, Tensor]:
-        points, offset, _ = self.proposal(x, context, n)
-        flat, given = flattened(self.chain, points, context)
-        parts = pieces(len(flat), chunk_rows(self.chain) // 2)
-        found = torch.cat([self._log_density(flat[some], take(given, some)) for some in parts])
-        return points, found.view(offset.shape) + offset
-
-    def _log_density(self, x: Tensor, context: Tensor | None) -> Tensor:
-        """Return the flow's log density, or the log of an unbiased estimate of the chain's."""
-        chain = self.chain
-        if chain.flows:
-            found = self.flow.quickly(x, context, WEIGHING_CALLS)
-            if not chain.base.fitted:
-                return found
-            # So few calls miss a sharp mixture by nats, and by as much without the network.
-            exact = chain.base.law(context).log_prob(x.double())
-            return found + exact - self.base_flow.quickly(x, context, WEIGHING_CALLS)
-        z, total = None, x.new_zeros(len(x), dtype=torch.float64)
-        for level in range(chain.depth, 0, -1):
-            p = chain.p_top() if z is None else chain.p_level(level, z, context)
-            q = chain.q_level(level, z, x, context)
-            z = q.sample()
-            total += p.log_prob(z) - q.log_prob(z)
-        assert z is not None
-        return total + log_likelihood(chain.space, x, *chain.p_data(z, context).internal)
+    return completed
 
 
 def _filled(chain: Chain, frame: Any, x: Tensor) -> Any:
     """Return a copy of a user's frame with its gaps filled, and every other cell as it was."""
-    names = chain.space.columns or frame.columns.tolist()
-    drawn, result = pd.DataFrame(chain.space.write(x)), frame.copy()
-    types = chain.space.table.columns if chain.space.table else [None] * len(names)
+    names = chain.schema.columns or frame.columns.tolist()
+    drawn, result = pd.DataFrame(chain.schema.write(x)), frame.copy()
+    types = chain.schema.table.columns if chain.schema.table else [None] * len(names)
     for i, values in enumerate(select(frame, names, "x")):
         if (column := merged(values, drawn.iloc[:, i], types[i])) is not values:
             result[values.name] = column

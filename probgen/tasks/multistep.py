@@ -10,7 +10,7 @@ from torch import Tensor
 
 from probgen.chains.diffusion import DiffusionChain
 from probgen.maths.precision import mixed_precision
-from probgen.maths.prediction import Blend
+from probgen.maths.prediction import Blend, reverse_step
 from probgen.maths.solvers import ORDER, Move
 from probgen.maths.tensors import per_row
 from probgen.runtime.devices import sent
@@ -18,12 +18,12 @@ from probgen.runtime.graphs import captured
 
 # bfloat16 rounds a state by up to 0.004, so it serves only where the noise is far above that.
 COARSE_NOISE = 0.05
-# A capture costs about ten calls, so a walk with fewer than this many goes without.
+# A capture costs about ten calls, so a sampler with fewer than this many goes without.
 CAPTURED_CALLS = 40
 
 
-class Denoiser:
-    """The network's part in each of some moves. It has fixed shapes, and never waits for a device.
+class ReverseProcess:
+    """Takes any of some moves. Its call of the network has fixed shapes, and waits for no device.
 
     Args:
         guidance: How far to push the output away from that for no context (Ho and Salimans).
@@ -33,7 +33,7 @@ class Denoiser:
     def __init__(
         self, chain: DiffusionChain, moves: list[Move], guidance: float = 1, bfloat16: bool = False
     ) -> None:
-        self.device, self.bfloat16 = chain.like.device, bfloat16
+        self.chain, self.device, self.bfloat16 = chain, chain.like.device, bfloat16
         self._plain = plain = partial(_denoised, chain, guidance)
         self._moves, self._numbers = moves, dict[float, Tensor]()
 
@@ -44,16 +44,17 @@ class Denoiser:
         warmup = 1 if len(moves) >= CAPTURED_CALLS else CAPTURED_CALLS
         self._step = captured(step, self.device, networks=chain, warmup=warmup)
 
-    def __call__(self, move: Move, x: Tensor, context: Tensor | None) -> tuple[Tensor, Any]:
-        """Return the clipped output, and the factor by which a learned variance widens the move."""
+    def step(self, state: Multistep, move: Move, context: Tensor | None) -> Any:
+        """Move a state to the mean of the next, and return the scale of the noise to be added."""
         output: Any
+        x = state.x
         coarse = self.bfloat16 and move.at.noise > COARSE_NOISE
         # A graph is invisible to autograd and to vmap, under which a prior's rows are drawn.
         if x.is_cpu or torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
             output, share = self._plain(x, context, coarse, move.t, move.at)
         else:
             output, share = self._step(x, context, coarse, self._on_device(move))
-        return output, None if share is None else (share * move.widen / 2).exp()
+        return state.advance(move, estimate(self.chain, move, x, output), share)
 
     def _on_device(self, move: Move) -> Tensor:
         if not self._numbers:
@@ -81,35 +82,36 @@ def _denoised(
     return chain.clipped(output, x, at), share
 
 
-class Walk:
+class Multistep:
     """A state, and the latest few estimates that moved it."""
 
     def __init__(self, x: Tensor) -> None:
         self.x = x
-        self.estimates: deque[Tensor] = deque(maxlen=ORDER + 1)
+        self.estimates: deque[Tensor] = deque(maxlen=ORDER)
 
-    def advance(self, move: Move, estimate: Tensor) -> None:
-        """Move to the mean of the next state."""
-        self.estimates.appendleft(estimate)
-        x = self.x if move.keep == 1 else move.keep * self.x
-        for gain, earlier in zip(move.gains, self.estimates, strict=False):
+    def advance(self, move: Move, estimate: Tensor, share: Tensor | None = None) -> Any:
+        """Move to the mean of the next state, and return its scale."""
+        x, scale = reverse_step(move, self.x, estimate, share)
+        for gain, earlier in zip(move.gains[1:], self.estimates, strict=False):
             x = torch.add(x, earlier, alpha=gain)
         self.x = x
+        self.estimates.appendleft(estimate)
+        return scale
 
 
 def estimate(chain: DiffusionChain, move: Move, x: Tensor, output: Tensor) -> Tensor:
     """Return what a move makes of the network's output: the output itself, or a velocity."""
     if (move.of_state, move.of_output) == (0, 1):
         return output
-    velocity, units = torch.add(move.of_state * x, output, alpha=move.of_output), chain.space.units
-    if chain.prediction != "noise" or not units.is_set or move.at.signal > move.at.noise:
+    velocity, codec = torch.add(move.of_state * x, output, alpha=move.of_output), chain.codec
+    if chain.prediction != "noise" or not codec.fitted or move.at.signal > move.at.noise:
         return velocity
 
     # Near pure noise, a predicted noise's error is divided by the signal, and with no fresh noise
     # to pull it back, a state can run away. But for standardised data the true velocity is about
     # signal * (covariance - I) x there, and a correlation matrix has no eigenvalue above D.
     def size(v: Tensor) -> Tensor:
-        return (1e-12 + chain.sum_cells(v.square())).sqrt()
+        return (1e-12 + codec.sum_cells(v.square())).sqrt()
 
-    most = units.dim * move.at.signal / move.at.noise**4 * (1 + size(x))
+    most = codec.dim * move.at.signal / move.at.noise**4 * (1 + size(x))
     return velocity * per_row((most / size(velocity)).clamp(max=1), x, len(chain.shape))

@@ -13,7 +13,7 @@ from probgen.chains.learned import LearnedChain
 from probgen.chains.mixture import Marginal, MixtureChain
 from probgen.chains.observation import Observation
 from probgen.checks import check_int, one_of, positive
-from probgen.data.rows import RowSpace
+from probgen.data.codec import Codec
 from probgen.maths import solvers
 from probgen.maths.schedule import MAX_TIMESTEPS
 from probgen.maths.solvers import Move
@@ -21,7 +21,7 @@ from probgen.networks.diffusers_unet import DiffusersUNet
 from probgen.runtime.chunks import chunk_rows, pieces, take
 from probgen.runtime.devices import has_bfloat16
 from probgen.seeding import seeded
-from probgen.tasks.multistep import Denoiser, Walk, estimate
+from probgen.tasks.multistep import Multistep, ReverseProcess
 
 # A diffusion's samplers, with how often each calls the network by default. None is T times.
 SAMPLERS = {"ancestral": None, "ddim": 50, "ode": 24}
@@ -75,10 +75,10 @@ def components(chain: MixtureChain, ending: Ending) -> Sampler:
         law = chain.law(context)
         k = law.pick(torch.special.ndtr(noise((1,))[..., 0]))
         cells = noise(chain.shape) * (ending != "mean")
-        return chain.space.to_data(law.point(k, cells), draws=ending == "draw")
+        return chain.codec.decode(law.point(k, cells), draws=ending == "draw")
 
     def smooth(noise: Noise, context: Tensor | None) -> Tensor:
-        return chain.space.to_data(noise(chain.shape), draws=False)
+        return chain.codec.decode(noise(chain.shape), draws=False)
 
     if ending != "smooth":
         return Sampler(run, 1 + chain.shape[0])
@@ -93,7 +93,7 @@ def levels(chain: LearnedChain, ending: Ending) -> Sampler:
             z = torch.addcmul(p.mean, p.stddev, noise(p.event_shape))
         return _finish(chain.p_data(z, context), noise, ending)
 
-    return Sampler(run, sum(chain.latent_dims) + _decoder_noise(chain.space, ending))
+    return Sampler(run, sum(chain.latent_dims) + _decoder_noise(chain.codec, ending))
 
 
 def diffusion(
@@ -110,42 +110,37 @@ def diffusion(
     name = one_of("sampler", name or ("ode" if chain.flows else "ancestral"), SAMPLERS)
     _check_guidance(chain, guidance)
     # The flow has no decoder. It needs the chain's for a mean, or to round to whole numbers.
-    decodes = ending == "mean" or bool(chain.space.likelihood.levels)
+    decodes = ending == "mean" or bool(chain.codec.likelihood.levels)
     key = (name, None if steps is None else check_int("steps", steps), decodes)
     if key not in chain.coefficients.moves:
         chain.coefficients.moves[key] = _moves(chain, *key)
     moves, like = chain.coefficients.moves[key], chain.like
     # Only a checkpoint's U-Net is large enough to gain, and has been shown to stand it.
     large = isinstance(chain.network, DiffusersUNet) and like.dtype == torch.float32
-    denoiser = Denoiser(chain, moves, guidance, bfloat16 and large and has_bfloat16(like.device))
+    process = ReverseProcess(
+        chain, moves, guidance, bfloat16 and large and has_bfloat16(like.device)
+    )
 
     def run(noise: Noise, context: Tensor | None) -> Tensor:
-        walk, states = Walk(noise(chain.shape)), []
+        state, states = Multistep(noise(chain.shape)), []
         for move in moves:
-            x = walk.x
             if trajectory:
-                states.append(chain.space.to_data(x, draws=False))
-            output, widening = denoiser(move, x, context)
-            walk.advance(move, estimate(chain, move, x, output))
+                states.append(chain.codec.decode(state.x, draws=False))
+            scale = process.step(state, move, context)
             if move.scale and move is not moves[-1]:
-                eps = noise(chain.shape)
-                walk.x = walk.x.add(eps if widening is None else widening * eps, alpha=move.scale)
+                state.x = state.x + scale * noise(chain.shape)
+        x_0 = state.x
         if move.scale:
-            scale = x.new_full((), move.scale)
-            log_scale = (scale if widening is None else widening * scale).log()
-            x_0 = _finish(Observation(chain.space, walk.x, log_scale), noise, ending)
-        else:
-            x_0 = (
-                walk.x
-                if ending == "internal"
-                else chain.space.to_data(walk.x, draws=ending == "draw")
-            )
+            decoder = Observation(chain.codec, x_0, (scale * x_0.new_ones(())).log())
+            x_0 = _finish(decoder, noise, ending)
+        elif ending != "internal":
+            x_0 = chain.codec.decode(x_0, draws=ending == "draw")
         return torch.stack([*states, x_0]) if trajectory else x_0
 
     noisy = 1 + sum(move.scale > 0 for move in moves[:-1])
-    last = _decoder_noise(chain.space, ending) if moves[-1].scale else 0
+    last = _decoder_noise(chain.codec, ending) if moves[-1].scale else 0
     # Within an outer autocast, the weights are cast once and not in every call.
-    keeping = torch.autocast("cpu", enabled=False)(run) if denoiser.bfloat16 else run
+    keeping = torch.autocast("cpu", enabled=False)(run) if process.bfloat16 else run
     return Sampler(keeping, noisy * math.prod(chain.shape) + last)
 
 
@@ -168,13 +163,13 @@ def _check_guidance(chain: DiffusionChain, guidance: float) -> None:
         )
 
 
-def _decoder_noise(space: RowSpace, ending: Ending) -> int:
-    return math.prod(space.shape) if ending == "smooth" and space.likelihood.takes_noise else 0
+def _decoder_noise(codec: Codec, ending: Ending) -> int:
+    return math.prod(codec.shape) if ending == "smooth" and codec.likelihood.takes_noise else 0
 
 
 def _finish(decoder: Observation, noise: Noise, ending: Ending) -> Tensor:
     if ending == "internal":
-        return decoder.space.likelihood.sample(*decoder.internal)
-    if _decoder_noise(decoder.space, ending):
+        return decoder.codec.likelihood.sample(*decoder.internal)
+    if _decoder_noise(decoder.codec, ending):
         return decoder.smooth(noise(decoder.event_shape))
     return decoder.sample() if ending == "draw" else decoder.mean

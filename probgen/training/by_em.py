@@ -3,10 +3,10 @@
 import time
 from typing import Any
 
-from probgen.chains.chain import Chain
-from probgen.tabular import setup
+from probgen.tabular import censored
+from probgen.training import codecs
 from probgen.training.history import History
-from probgen.training.preparing import fill_gaps, set_units
+from probgen.training.recipe import Recipe
 from probgen.training.sources import Source
 
 
@@ -19,21 +19,20 @@ def refuse_options(options: dict[str, Any]) -> None:
 
 
 def fit(
-    model: Chain, source: Source, deadline: float, *, designed: bool, share: float | None = 0
+    recipe: Recipe, source: Source, deadline: float, *, designed: bool, share: float | None = 0
 ) -> History:
     """Fit the components anew.
 
     Args:
-        designed: As in `preparing.learn_from_data`.
+        designed: Whether there are weights or groups, which `from_data` knew nothing of.
         share: Of the rows, to be left out as `Source.split` does.
     """
-    train, held = source.split(share)
-    if train.rows < setup.MIN_ROWS:
-        raise ValueError(f"A Mixture needs at least {setup.MIN_ROWS} different rows.")
-    sample, context = train.sample(setup.MAX_ROWS)
-    if model.untrained and set_units(model, source, anew=designed) and setup.wants_warps(model):
-        fill_gaps(train, train, quickly=True)
-        others = sample.x[:0] if held is None else held.gather()[0]
-        setup.shape_units(model, train.sample(setup.MAX_ROWS)[0], others)
-    setup.fit_base(model, sample, context, of_boxes=True, deadline=deadline)
+    model, (train, held) = source.chain, source.split(share)
+    if train.rows < censored.MIN_ROWS:
+        raise ValueError(f"A Mixture needs at least {censored.MIN_ROWS} different rows.")
+    if not model.trained:
+        fitted = codecs.fitted(recipe.transforms, source, train, held, anew=designed)
+        model.codec, model.contexts = fitted
+    recipe.initialize(train, deadline)
+    model.mark_trained()
     return History(stopped="max_seconds" if time.monotonic() > deadline else "converged")

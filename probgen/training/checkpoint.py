@@ -2,11 +2,13 @@
 
 import json
 import time
-from dataclasses import asdict
+from contextlib import ExitStack
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock, Timeout
 from torch import Tensor
 
 from probgen.chains.chain import Chain
@@ -30,11 +32,16 @@ class Checkpoint:
         sources: list[Source],
         settings: dict[str, Any],
         processes: ProcessGroup,
+        cleanup: ExitStack,
     ) -> None:
-        """Only rank zero touches the folder, so machines need not share a disk."""
+        """Only rank zero touches the folder, so machines need not share a disk.
+
+        Args:
+            cleanup: The folder is locked against other runs until this closes.
+        """
         self.folder, self.is_rank_zero = Path(folder), processes.is_rank_zero
         self.path = self.folder / "checkpoint.safetensors"
-        self.due = time.monotonic() + SECONDS_BETWEEN
+        self.due, self._cleanup = time.monotonic() + SECONDS_BETWEEN, cleanup
         self.saved = processes.on_rank_zero(lambda: self._open(chain, sources, settings))
 
     def _open(
@@ -46,11 +53,20 @@ class Checkpoint:
             )
         self.folder.mkdir(parents=True, exist_ok=True)
         files.check_writable(self.path)
+        try:
+            self._cleanup.enter_context(FileLock(self.folder / ".lock", blocking=False))
+        except Timeout:
+            raise ValueError(
+                f"Another run is using the checkpoint folder {self.folder}. Wait for it to end, or "
+                "give this run a folder of its own."
+            ) from None
         for partial in self.folder.glob(files.PARTIAL.format("*")):  # Left by a killed run.
             partial.unlink(missing_ok=True)
         data = [_data_digest(source) for source in sources]
         self.identity = {"model": model_digest(chain), "data": data, **settings}
-        self.start = None if chain.untrained else _weights_digest(chain)
+        self.start = (
+            _weights_digest(chain) if chain.trained or not settings["learn_units"] else None
+        )
         if not self.path.exists():
             return None
         saved = files.read(self.path, "checkpoint")
@@ -85,7 +101,9 @@ class Checkpoint:
                 "for at least that many, or give this run a folder of its own."
             )
         chain.load_state_dict(_under("model", tensors))
-        chain.space.columns, chain.contexts.columns = contents["columns"]
+        columns, given = contents["columns"]
+        chain.codec = chain.codec.replace(schema=replace(chain.schema, columns=columns))
+        chain.contexts = chain.contexts.replace(columns=given)
 
     def restore(self, run: Run) -> None:
         """Put the rest of the saved run into a new run and the global generators."""
@@ -125,7 +143,7 @@ class Checkpoint:
             "identity": self.identity,
             "seed": run.seed,
             "start": self.start,
-            "columns": [run.chain.space.columns, run.chain.contexts.columns],
+            "columns": [run.chain.schema.columns, run.chain.contexts.columns],
             "history": asdict(run.history),
             "recent": run.recent,
             "updates": run.optimizer.updates,
@@ -147,7 +165,7 @@ def model_digest(chain: Chain) -> str:
     weights = [
         (name, p.shape, str(p.dtype), p.requires_grad) for name, p in chain.named_parameters()
     ]
-    tables = [part.table and part.table.to_json() for part in (chain.space, chain.contexts)]
+    tables = [part.table and part.table.to_json() for part in (chain.schema, chain.contexts)]
     return files.digest(json.dumps([chain.options, weights, tables]), chain.fixed_tensors())
 
 

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from probgen.chains.chain import Chain
-from probgen.chains.diffusion import DiffusionChain, spread
+from probgen.chains.diffusion import DiffusionChain, stratified
+from probgen.maths.cells import Cells
 from probgen.training.objectives import Objective
 
 STRATA = 32
@@ -26,7 +27,7 @@ class StepObjective(Objective):
 
     chain: DiffusionChain
 
-    def __init__(self, chain: Chain, name: str, samples: int) -> None:
+    def __init__(self, chain: Chain, name: str, samples: int, bfloat16: bool = False) -> None:
         super().__init__(chain, name, samples, bfloat16=False)
         self.in_nats = name == "elbo"
         self.sums = chain.like.new_zeros(2, STRATA, dtype=torch.float64)
@@ -48,12 +49,12 @@ class StepObjective(Objective):
             self.shares.copy_((1 - EVEN_SHARE) * sizes / sizes.sum() + EVEN_SHARE / STRATA)
             self.sums.mul_(0.5)
 
-    def training_cost(self, x: Tensor, context: Tensor | None) -> Tensor:
-        chain = self.chain
+    def training_cost(self, cells: Cells, context: Tensor | None) -> Tensor:
+        chain, x = self.chain, cells.middle
         # A row's draws come in pairs with opposite noise. At small steps the noise swamps what
         # there is to learn, and between the two it cancels.
         twins = 2 - self.samples % 2
-        u = spread(len(x) // twins, x.device)
+        u = stratified(len(x) // twins, x.device)
         eps = torch.randn_like(x[::twins])
         if twins == 2:
             u, eps = u.repeat_interleave(2), torch.stack([eps, -eps], 1).flatten(0, 1)
@@ -74,10 +75,11 @@ class StepObjective(Objective):
         self.sums.addmm_(torch.stack([squares, torch.ones_like(squares)]), self._one_hot[stratum])
         return cost / (STRATA * share).to(x.dtype) + chain.fixed_cost(x)
 
-    def validation_cost(self, x: Tensor, context: Tensor | None) -> Tensor:
+    def validation_cost(self, cells: Cells, context: Tensor | None) -> Tensor:
         if self.in_nats:
-            return self.chain.cost(x, context)
-        return self._simplified(x, spread(len(x), x.device), torch.randn_like(x), context)
+            return self.chain.cost(cells, context)
+        x = cells.middle
+        return self._simplified(x, stratified(len(x), x.device), torch.randn_like(x), context)
 
     def _simplified(self, x: Tensor, u: Tensor, eps: Tensor, context: Tensor | None) -> Tensor:
         chain = self.chain

@@ -4,6 +4,7 @@ A row whose copy, or whose patient's other visit, has been trained on is no new 
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -62,35 +63,41 @@ def _check_lines_up(name: str, values: Any, data: Any, n: int) -> None:
             )
 
 
-def originals(x: Tensor, context: Tensor | None, labels: Tensor | None) -> np.ndarray:
+def originals(
+    read: Callable[[np.ndarray], tuple[Tensor, Tensor | None]],
+    n: int,
+    size: int,
+    labels: Tensor | None,
+) -> np.ndarray:
     """Return the place of the first row that each is a copy of, or else its own.
 
     Rows of a few labels or counts are often equal by chance. Those are independent draws, and to
     hold all of them out would keep their value from the model.
 
     Args:
+        read: Returns the rows at some places, and their contexts.
+        n, size: How many rows there are, and how many cells each has.
         labels: Marks the cells of a row that are labels.
     """
 
     def cells(index: np.ndarray) -> Tensor:
-        rows = torch.from_numpy(index).to(x.device)
-        parts = [floats(v[rows]).flatten(1) for v in (x, context) if v is not None]
+        parts = [floats(v).flatten(1) for v in read(index) if v is not None]
         return (torch.cat(parts, 1).nan_to_num(-math.inf) + 0).cpu()  # No NaN, and no -0.
 
     def pieces(index: np.ndarray) -> list[np.ndarray]:
-        return np.array_split(index, min(len(index), 1 + len(index) * x[0].numel() // PIECE_CELLS))
+        return np.array_split(index, min(len(index), 1 + len(index) * size // PIECE_CELLS))
 
     def hashes(rows: Tensor) -> list[int]:
         return list(map(hash, rows.numpy().view(f"V{rows[0].nbytes}").ravel().tolist()))
 
-    own = np.arange(len(x))
+    own = np.arange(n)
     keys = np.concatenate([hashes(cells(some)) for some in pieces(own)])
     _, firsts, which, counts = np.unique(keys, True, True, True)
     copied = (counts > 1) & (counts <= SPIKE * np.median(counts))
     if len(firsts) < MIN_DISTINCT or not copied.any():
         return own
     distinct = np.sort(firsts)
-    stride = math.ceil(len(firsts) / max(100, 4 * PIECE_CELLS // x[0].numel()))
+    stride = math.ceil(len(firsts) / max(100, 4 * PIECE_CELLS // size))
     columns = cells(distinct[::stride]).T.contiguous().sort().values
     chances = [_log_chance(cells(some), columns, labels) for some in pieces(firsts[copied])]
     copied[copied] = np.concatenate(chances) < math.log(RARE / len(firsts))

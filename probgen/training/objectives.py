@@ -6,13 +6,12 @@ from typing import Any
 
 import pyro
 import torch
-from pyro.infer import ELBO, Trace_ELBO, TraceMeanField_ELBO
+from pyro.infer import Trace_ELBO, TraceMeanField_ELBO
 from torch import Tensor, nn
 
 from probgen.chains.chain import Chain
 from probgen.chains.learned import LearnedChain
-from probgen.checks import one_of
-from probgen.data.units import Units
+from probgen.maths.cells import Cells
 from probgen.maths.precision import mixed_precision
 from probgen.runtime.chunks import chunk_rows, pieces, take
 from probgen.runtime.devices import has_bfloat16, multiply_adds
@@ -44,12 +43,12 @@ class Objective:
         self.chain, self.name, self.samples, self.bfloat16 = chain, name, samples, bfloat16
         self.parameters: Sequence[nn.Parameter] = [p for p in chain.parameters() if p.requires_grad]
 
-    def training_cost(self, x: Tensor, context: Tensor | None) -> Tensor:
+    def training_cost(self, cells: Cells, context: Tensor | None) -> Tensor:
         """Return the cost of each row, where each comes `samples` times over."""
-        return self.chain.cost(x, context)
+        return self.chain.cost(cells, context)
 
-    def validation_cost(self, x: Tensor, context: Tensor | None) -> Tensor:
-        return self.chain.cost(x, context)
+    def validation_cost(self, cells: Cells, context: Tensor | None) -> Tensor:
+        return self.chain.cost(cells, context)
 
     def next_check(self, last: int, usual: int) -> int:
         """Return the step of the check after the last one."""
@@ -62,7 +61,7 @@ class Objective:
     def gradient(self, rows: Rows, bfloat16: bool) -> tuple[Tensor, Sequence[Tensor]]:
         """Return a batch's loss and its gradient."""
         x, context = repeated(rows, self.samples)
-        with mixed_precision(x.device) if bfloat16 else nullcontext():
+        with mixed_precision(self.chain.like.device) if bfloat16 else nullcontext():
             loss = self.training_cost(x, context).mean()
         gradients = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
         return loss.detach(), gradients
@@ -71,7 +70,7 @@ class Objective:
         """Return the summed loss of internal rows, in full precision."""
         x, context = rows
         parts = pieces(len(x), max(1, chunk_rows(self.chain) // self.samples))
-        costs = torch.cat([self.validation_cost(x[some], take(context, some)) for some in parts])
+        costs = torch.cat([self.validation_cost(x[chunk], take(context, chunk)) for chunk in parts])
         return costs.double().sum()
 
     def adapt(self, batch_size: int) -> None:
@@ -82,7 +81,8 @@ class Objective:
         """
         chain = self.chain
         # Values that were never standardised may need any number of digits.
-        raw = any(u.learned and not u.is_set for u in chain.modules() if isinstance(u, Units))
+        codecs = filter(None, (chain.codec, chain.contexts.codec))
+        raw = any(codec.learns_units and not codec.fitted for codec in codecs)
         if raw or chain.like.dtype != torch.float32:
             self.bfloat16 = False
             return
@@ -113,12 +113,12 @@ class WeightedObjective(Objective):
 
     chain: LearnedChain
 
-    def training_cost(self, x: Tensor, context: Tensor | None) -> Tensor:
+    def training_cost(self, cells: Cells, context: Tensor | None) -> Tensor:
         once = slice(None, None, self.samples)
-        return self.validation_cost(x[once], take(context, once))
+        return self.validation_cost(cells[once], take(context, once))
 
-    def validation_cost(self, x: Tensor, context: Tensor | None) -> Tensor:
-        return self.chain.weighted_cost(x, context, self.samples)
+    def validation_cost(self, cells: Cells, context: Tensor | None) -> Tensor:
+        return self.chain.weighted_cost(cells, context, self.samples)
 
 
 class PyroObjective(Objective):
@@ -143,27 +143,6 @@ class PyroObjective(Objective):
         n = len(rows[0])
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad / n for p in self.parameters]
         return self.chain.like.new_tensor(total / n), gradients
-
-
-def check_objective(chain: Chain, objective: str, loss: Any, samples: int | None) -> None:
-    """Raise ValueError unless these options of `fit` make sense together."""
-    one_of("objective", objective, ("elbo", "noise", "hybrid", "iwae"))
-    if objective not in chain.objectives:
-        model = {
-            "noise": "a DDPM with fixed variances",
-            "hybrid": 'a DDPM with variance="learned"',
-            "iwae": "a VAE",
-        }[objective]
-        raise ValueError(f'objective="{objective}" is for {model}. Use the default, "elbo".')
-    if loss is not None and not isinstance(loss, ELBO):
-        raise ValueError(f"loss must be a Pyro ELBO, such as Trace_ELBO(), got {loss!r}.")
-    if loss is not None and (objective != "elbo" or samples not in (None, 1)):
-        raise ValueError(
-            "loss= replaces objective= and samples=, so leave those out. For several samples, "
-            "give the ELBO num_particles=."
-        )
-    if not any(p.requires_grad for p in chain.parameters()):
-        raise ValueError("The model has no weights to train. Unfreeze some, or use an nn.Module.")
 
 
 def repeated(rows: Rows, times: int) -> Rows:

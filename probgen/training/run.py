@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 
 from probgen.maths.gaussian import LinearGaussian
-from probgen.maths.region import Region
 from probgen.runtime.chunks import take
 from probgen.runtime.distributed import ProcessGroup
 from probgen.seeding import seeded
-from probgen.tabular import setup
+from probgen.training import initial
 from probgen.training.history import PLATEAUS, SLOWDOWN, History, plateaus
 from probgen.training.objectives import Objective
 from probgen.training.optimizer import Optimizer
@@ -63,12 +62,14 @@ class Run:
         # They take turns, since neighbours get neighbouring steps of a diffusion.
         x, context = held_out
         self.checked = len(x) * math.ceil(16 * batch_size / len(x))
-        own = torch.arange(self.checked, device=x.device)[processes.share(self.checked)] % len(x)
+        own = torch.arange(self.checked, device=self.chain.like.device)[
+            processes.share(self.checked)
+        ] % len(x)
         self.held_out = x[own], take(context, own)
         # A check costs about a third of a step per batch of rows, so this keeps checks to 2 to 4%.
         self.interval = max(128, 16 * len(held_out[0]) // batch_size)
         self.epoch = rows[0] / batch_size
-        nats = objective.in_nats * math.sqrt(self.chain.space.units.dim)
+        nats = objective.in_nats * math.sqrt(self.chain.codec.dim)
         self.penalty = nats / rows[1] / (1 + rows[1] / FEW_ROWS)
         objective.adapt(batch_size // processes.size)
         self.plan()
@@ -79,7 +80,7 @@ class Run:
         # A few rows are learned by heart within a few steps, so their first checks come sooner.
         gap = min(max(self.interval, last // 25), max(2, self.epoch, last // 4))
         self.next_check = self.objective.next_check(last, last + int(gap))
-        self.plateaus = plateaus(self.history, self.chain.space.units.dim)
+        self.plateaus = plateaus(self.history, self.chain.codec.dim)
 
     @property
     def converged(self) -> bool:
@@ -138,9 +139,9 @@ class Run:
         """Enter a Gaussian as step 0, to stand until the network beats it. Training is unmoved."""
         chain, before, (x, context) = self.chain, self._state(), self.held_out
         law = chain.become_gaussian(gaussian)
-        if isinstance(x, Region):  # A linear encoder cannot see gaps, so its bound would be loose.
+        if not x.all_points:  # A linear encoder cannot see gaps, so its bound would be loose.
             with seeded(self.seed):
-                total = setup.score_gaussian(chain, law, x, context).sum().to(x.device)
+                total = initial.score_gaussian(chain, law, x, context).sum().to(chain.like.device)
             loss = self.offsets[1] - self.processes.all_reduce(total).item() / self.checked
         else:
             loss = self._validate()

@@ -27,14 +27,16 @@ from probgen.data.arrays import (
     has_gaps,
     in_pieces,
 )
+from probgen.maths.cells import Cells
 from probgen.runtime.chunks import take
 from probgen.runtime.devices import sent
 from probgen.runtime.distributed import ProcessGroup
+from probgen.seeding import seeded
 from probgen.tabular.sample import Sample
 from probgen.training import holdout
 from probgen.training.filling import MixtureImputer
 
-Rows = tuple[Any, Tensor | None]  # Data, as a tensor or a VAE's `Region`, and contexts.
+Rows = tuple[Any, Tensor | None]  # Data, as a tensor in its own units or as `Cells`, and contexts.
 Transform = Callable[[Tensor], Any]
 
 MIN_RESAMPLED = 2048  # Rows that stand for a weighted or transformed source.
@@ -97,9 +99,9 @@ class Source(ABC):
 
     def _prepared(self, x: Tensor) -> Tensor:
         if self.transform is not None:
-            x = self.chain.space.read(self.transform(x), "What transform returned")
-        gaps = self.gaps or self.chain.takes_regions
-        self.chain.space.check(x, self.what, training=True, gaps=gaps)
+            x = self.chain.schema.read(self.transform(x), "What transform returned")
+        gaps = self.gaps or self.chain.takes_boxes
+        self.chain.codec.check(x, self.what, training=True, gaps=gaps)
         return x
 
     def _streamed(self, batches: Iterator[Rows], internal: bool, gaps: bool | None) -> Batches:
@@ -107,7 +109,7 @@ class Source(ABC):
         chain, device = self.chain, self.chain.like.device
 
         def draw(x: Tensor, context: Tensor | None) -> tuple[Any, ...]:
-            holed = chain.takes_regions and (has_gaps(x) if gaps is None else gaps)
+            holed = chain.takes_boxes and (has_gaps(x) if gaps is None else gaps)
             return sent(x, device), None if context is None else sent(context, device), holed
 
         def rows(x: Tensor, context: Tensor | None, holed: bool) -> Rows:
@@ -141,15 +143,20 @@ class ArraySource(Source):
     ) -> None:
         super().__init__(chain, transform, what)
         self.columns, self.context_columns = column_names(data), column_names(context)
-        self.x = chain.space.read(data, what, convert=False).detach()
-        self.gaps = check_finite(self.x, what, chain.space.columns or self.columns, gaps=True)
+        self.x = chain.schema.read(data, what, convert=False).detach()
+        self.gaps = check_finite(self.x, what, chain.schema.columns or self.columns, gaps=True)
         if transform is None and checked:
-            chain.space.check(self.x, what, training=True)
+            chain.codec.check(self.x, what, training=True)
         context = chain.contexts.read_rows(context, len(self.x))
         self.context = None if context is None else context.detach().to(self.x.device)
-        n, codes = len(self.x), chain.space.codes
+        n, codes = len(self.x), chain.codec.codes
         weights = holdout.read_weights(weights, data, n)
-        original = holdout.originals(self.x, self.context, codes.labelled if codes else None)
+
+        def read(places: np.ndarray) -> Rows:
+            index = torch.from_numpy(places).to(self.x.device)
+            return self.x[index], take(self.context, index)
+
+        original = holdout.originals(read, n, self.x[0].numel(), codes.labelled if codes else None)
         self.weights = np.bincount(original, weights, n)
         self.groups = (
             original
@@ -199,11 +206,11 @@ class ArraySource(Source):
     def batches(
         self, size: int, seed: int, start: int, processes: ProcessGroup, *, internal: bool
     ) -> Batches:
-        chain, cells = self.chain, self.x.numel()
-        regions, weights = self.gaps or chain.space.intervals, self._unequal_weights()
+        chain, numbers = self.chain, self.x.numel()
+        boxes, weights = self.gaps or chain.codec.has_intervals, self._unequal_weights()
         # A diffusion gets new points of its intervals and gaps in every batch.
-        fixed = self.transform is None and (chain.takes_regions or not regions)
-        if not (fixed and internal and cells * (6 if regions else 1) <= MAX_MAPPED):
+        fixed = self.transform is None and (chain.takes_boxes or not boxes)
+        if not (fixed and internal and numbers * (6 if boxes else 1) <= MAX_MAPPED):
             indices = shuffled(self._own(), weights, size, seed, start, processes)
             batches = (self._rows(index, at_random=True) for index in indices)
             return self._streamed(batches, internal, None if self.transform else self.gaps)
@@ -212,11 +219,12 @@ class ArraySource(Source):
         draws = zip(
             shuffled(self._own().to(chain.like.device), weights, size, seed, start, processes)
         )
-        if regions:
-            boxes = chain.internal(floats(self.x))
-            return Batches(draws, lambda index: (boxes[index], take(context, index)))
-        x = torch.cat([chain.internal(rows) for rows in in_pieces(self.x)])
-        return Batches(draws, lambda index: (x.index_select(0, index), take(context, index)))
+        cells = Cells.cat([chain.cells(rows, gaps=self.gaps) for rows in in_pieces(self.x)])
+
+        def rows(index: Tensor) -> Rows:
+            return cells.map_rows(lambda v: v.index_select(0, index)), take(context, index)
+
+        return Batches(draws, rows)
 
     def _own(self) -> Tensor:
         return torch.from_numpy(self.index).to(self.x.device)
@@ -252,7 +260,7 @@ class LoaderSource(Source):
         self, chain: Chain, loader: DataLoader[Any], transform: Transform | None, what: str
     ) -> None:
         super().__init__(chain, transform, what)
-        self.loader = loader
+        self.loader, self.prepares = loader, True
 
     @property
     def rows(self) -> float:
@@ -262,7 +270,8 @@ class LoaderSource(Source):
         empty = True
         for batch in self.loader:
             x, *rest = batch if isinstance(batch, tuple | list) else (batch,)
-            x = self._prepared(self.chain.space.read(x, f"A batch of {self.what}").detach())
+            x = self.chain.schema.read(x, f"A batch of {self.what}").detach()
+            x = self._prepared(x) if self.prepares else x
             context = rest[0] if rest and self.chain.contexts.width else None
             empty = False
             yield x, self.chain.contexts.read_rows(context, len(x))
@@ -276,7 +285,11 @@ class LoaderSource(Source):
         loader = self.loader
         if not self._plain or loader.batch_size is None:
             return self, None
-        train, held = holdout.split(np.arange(len(loader.dataset)), share)  # type: ignore[arg-type]
+        n, size = int(self.rows), math.prod(self.chain.shape)
+        original = (
+            np.arange(n) if share == 0 or not n else holdout.originals(self._read, n, size, None)
+        )
+        train, held = holdout.split(original, share)
         if len(held) == 0:
             return self, None
         drop_last = loader.drop_last and len(train) >= loader.batch_size
@@ -286,6 +299,13 @@ class LoaderSource(Source):
         self, size: int, seed: int, start: int, processes: ProcessGroup, *, internal: bool
     ) -> Batches:
         return self._streamed(self._passes(processes), internal, None)
+
+    def _read(self, places: np.ndarray) -> Rows:
+        """Return some rows in order and untransformed, with no draw from the run's generator."""
+        subset = self._subset(places)
+        subset.prepares = False
+        with seeded(0):
+            return subset.gather()
 
     def _passes(self, processes: ProcessGroup) -> Iterator[Rows]:
         source: Source = self
@@ -303,7 +323,7 @@ class LoaderSource(Source):
         usual = type(self.loader.sampler) in (SequentialSampler, RandomSampler)
         return usual and self.loader.batch_size is not None
 
-    def _subset(self, index: np.ndarray, **options: Any) -> Source:
+    def _subset(self, index: np.ndarray, **options: Any) -> LoaderSource:
         kept = ("batch_size", "num_workers", "collate_fn", "pin_memory", "worker_init_fn")
         kept += ("timeout", "prefetch_factor", "persistent_workers", "multiprocessing_context")  # type: ignore[assignment]
         options |= {name: getattr(self.loader, name) for name in kept}
@@ -329,7 +349,7 @@ def open_source(
 
 def to_internal(chain: Chain, rows: Rows, gaps: bool | None = None) -> Rows:
     """Map rows and their contexts to what the networks take."""
-    return chain.internal(rows[0], gaps=gaps), chain.contexts.encode(rows[1], chain.like)
+    return chain.cells(rows[0], gaps=gaps), chain.contexts.encode(rows[1], chain.like)
 
 
 def resampled(weights: np.ndarray, n: int, offset: float | np.ndarray) -> np.ndarray:

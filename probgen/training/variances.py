@@ -9,6 +9,8 @@ from torch import Tensor
 
 from probgen.chains.diffusion import DiffusionChain
 from probgen.chains.observation import log_likelihood
+from probgen.maths.cells import Cells
+from probgen.maths.prediction import reverse_step
 from probgen.runtime.chunks import chunk_rows, pieces, take
 from probgen.seeding import seeded
 
@@ -25,11 +27,14 @@ def refit(chain: DiffusionChain, x: Any, context: Any, seed: int | None) -> None
         raise ValueError("This model's network learns its variances. Train it further instead.")
     x, context = chain.read(x, context, gaps=False)
     with seeded(seed, chain.like.device), chain.mode(training=False):
-        n = min(math.ceil(CELLS / chain.space.units.dim), MAX_REPEATS * len(x))
+        n = min(math.ceil(CELLS / chain.codec.dim), MAX_REPEATS * len(x))
         n = n if n >= 4 * len(x) else max(min(n, len(x)), min(len(x), 64))
         order = torch.randperm(len(x), device=x.device)
         rows = order[torch.arange(n, device=x.device) % len(x)]
-        x, context = chain.internal(x[rows]), chain.contexts.encode(take(context, rows), chain.like)
+        x, context = (
+            chain.cells(x[rows]).middle,
+            chain.contexts.encode(take(context, rows), chain.like),
+        )
         knots = _knots(chain)
         errors = [_error(chain, x, context, t) for t in knots]
     if not all(0 < error < math.inf for error in errors):
@@ -58,16 +63,16 @@ def _error(chain: DiffusionChain, x: Tensor, context: Tensor | None, t: int) -> 
         steps = torch.full((len(x[rows]),), t, device=x.device)
         step = chain.try_step(x[rows], steps, torch.randn_like(x[rows]), take(context, rows))
         output = chain.clipped(step.output, step.x_t, step.at.blend)
-        squares += float(chain.sum_cells((output - step.target).double().square()).sum())
-        means.append(step.at.keep * step.x_t + step.at.gain * output)
-    error = squares / (len(x) * chain.space.units.dim)
-    if t > 1 or not chain.space.likelihood.levels:
+        squares += float(chain.codec.sum_cells((output - step.target).double().square()).sum())
+        means.append(reverse_step(step.at, step.x_t, output, None)[0])
+    error = squares / (len(x) * chain.codec.dim)
+    if t > 1 or not chain.codec.likelihood.levels:
         return error
     # Rounding adds spread of its own, so a discretized decoder's best scale has to be searched for.
     mean, gain = torch.cat(means), float(chain.at(1).gain.abs())
 
     def fit(candidate: float) -> float:
         log_scale = mean.new_full((), candidate).log() / 2 + math.log(gain)
-        return float(log_likelihood(chain.space, x, mean, log_scale).sum())
+        return float(log_likelihood(chain.codec, Cells.points(x), mean, log_scale).sum())
 
     return max((error * 2 ** (k / 4) for k in range(-32, 5)), key=fit)

@@ -18,8 +18,8 @@ from probgen.bayes.model.program import Program, seeded_program
 from probgen.bayes.model.sites import Site
 from probgen.bayes.model.tape import Values
 from probgen.checks import check_int
+from probgen.tasks.importance import pareto_k
 from probgen.tasks.scoring.estimate import BAD_K
-from probgen.tasks.scoring.latent import summary
 
 
 def to_arviz(
@@ -174,7 +174,7 @@ def _shaped(site: Site, draws: Tensor) -> Tensor:
 def _judge(log_p: Tensor, log_q: Tensor) -> float:
     """Return the Pareto k of a guide's importance weights, with a warning if it is bad."""
     log_p = log_p.cpu().nan_to_num(-math.inf)
-    k = float(summary((log_p - log_q)[:, None], torch.float64)["pareto_k"])
+    k = float(pareto_k((log_p - log_q)[None]))
     # A point estimate has equal weights too, and is no posterior at all.
     k = math.inf if (log_p == log_p[0]).all() and (log_q == 0).all() else k
     if k > BAD_K:

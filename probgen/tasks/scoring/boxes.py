@@ -1,65 +1,49 @@
 """A mixture's likelihood of rows that are boxes: exact, unless a cell is an interval."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from probgen.chains.mixture import MixtureChain
 from probgen.checks import check_int
 from probgen.maths import ghk
-from probgen.maths.region import Region
-from probgen.maths.weights import log_mean
-from probgen.tasks.scoring.estimate import Estimate, per_row
+from probgen.tasks.importance import Candidates, Precision, Round, importance
+from probgen.tasks.scoring.rows import Scorer, Scores, shifted
 
 SAMPLES = 64
-# Rows whose standard error is above this get this many times the draws.
-GOOD_ERROR, MORE = 0.05, 16
-MAX_NUMBERS = 1 << 22  # In the means of a block of rows.
+PRECISION, MORE = Precision(stderr=0.05), 16  # Rows that miss it get this many times the draws.
+MAX_NUMBERS = 1 << 22  # In the means, or the draws, of a block of rows.
 
 
-def log_likelihood(
-    chain: MixtureChain, x: Any, context: Any, samples: int | None, seed: int | None, *, terms: bool
-) -> Estimate:
+def likelihood(chain: MixtureChain, samples: int | None, *, terms: bool) -> Scorer:
     """With `terms`, it is given as the bound of the exact guide, which is equal to it."""
     chain.check_fitted()
     samples = SAMPLES if samples is None else check_int("samples", samples, 2)
-    space, free = chain.space, chain.space.units.scale > 0
+    codec = chain.codec
 
-    def method(x: Tensor, context: Tensor | None) -> dict[str, Tensor]:
-        law, boxes = (
-            chain.base.warped_law(context, space.units),
-            Region(space.region(x).planes[..., free]),
-        )
-        value, error = (x.new_zeros(len(x), dtype=torch.float64) for _ in range(2))
+    def run(x: Tensor, context: Tensor | None) -> Scores:
+        law, cells = chain.base.warped_law(context, codec), codec.boxes(x).columns(codec.free)
+        value, stderr = (x.new_zeros(len(x), dtype=torch.float64) for _ in range(2))
         posterior = value.new_zeros(len(x), law.weights.shape[-1])
 
-        def integrate(chosen: Tensor, draws: int) -> None:
-            if len(rows := chosen.nonzero()[:, 0]):
-                found = ghk.draw(law.of_rows(rows), boxes[rows], draws)
-                value[rows], posterior[rows] = log_mean(found.log_weights), found.posterior
-                if draws > 1:
-                    error[rows] = (found.log_weights - value[rows, None]).exp().std(1) / draws**0.5
+        def propose(rows: Tensor, n: int) -> Candidates:
+            _, log_weights, posterior[rows] = ghk.draw(law.of_rows(rows), cells[rows], n)
+            return Candidates(log_weights)
 
-        points, exact = boxes.point.all(1), boxes.exact.all(1)
+        points, exact = cells.point.all(1), cells.exact.all(1)
         if points.any():
-            joint = law.of_rows(points).log_joint(boxes.middle[points])
+            joint = law.of_rows(points).log_joint(cells.middle[points])
             value[points], posterior[points] = joint.logsumexp(1), joint.softmax(1)
-        integrate(exact & ~points, 1)
-        integrate(~exact, samples)
-        integrate(error > GOOD_ERROR, MORE * samples)
-        found = {"value": value + space.log_jacobian(x), "stderr": error}
+        for chosen, sizes in ((exact & ~points, [1]), (~exact, [samples, MORE * samples])):
+            if len(rows := chosen.nonzero()[:, 0]):
+                rounds = [Round(propose, n) for n in sizes]
+                value[rows], stderr[rows], *_ = importance(rounds, rows, PRECISION)
+        scores = {"value": value, "stderr": stderr}
         if terms:
-            kl = (posterior.xlogy(posterior) - posterior * law.weights.clamp(min=1e-300).log()).sum(
-                1
-            )
-            found |= {
-                "reconstruction": found["value"] + kl,
-                "prior": kl,
-                "levels": posterior[:, :0],
-            }
-        return found
+            log_prior = law.weights.clamp(min=1e-300).log()
+            kl = (posterior.xlogy(posterior) - posterior * log_prior).sum(1)
+            scores |= {"reconstruction": value + kl, "prior": kl, "levels": posterior[:, :0]}
+        return shifted(scores, cells.log_jacobian)
 
-    name = "bound" if terms else "importance" if space.intervals else "exact"
-    block = MAX_NUMBERS // chain.base.means.numel()
-    return per_row(chain, x, context, seed, name, method, block, internal=False)
+    method = "bound" if terms else "importance" if codec.has_intervals else "exact"
+    per_row = max(chain.base.means.numel(), codec.has_intervals * samples * codec.dim)
+    return Scorer(method, run, MAX_NUMBERS // per_row)

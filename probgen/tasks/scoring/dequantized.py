@@ -1,4 +1,4 @@
-"""A diffusion's score for rows that are boxes, from its score at points within them."""
+"""A diffusion's score for rows that may be boxes, from its score at points within them."""
 
 from typing import Any
 
@@ -8,33 +8,27 @@ from torch import Tensor
 from probgen.chains.diffusion import DiffusionChain
 from probgen.checks import check_int
 from probgen.data.arrays import has_gaps
-from probgen.maths.weights import log_mean
 from probgen.runtime.chunks import chunk_rows, take
-from probgen.tabular.setup import check_fillable, is_table
-from probgen.tasks.proposals.mixture import Evenly, MixtureProposal, flattened
-from probgen.tasks.scoring import bound, flow
-from probgen.tasks.scoring.estimate import Estimate, per_row
+from probgen.tasks.importance import Candidates, Precision, Round, importance, relative_variance
+from probgen.tasks.proposals.mixture import MixtureProposal, UniformProposal, flattened
+from probgen.tasks.scoring import bound
+from probgen.tasks.scoring.flow import Flow
+from probgen.tasks.scoring.rows import Scorer, Scores, of_cells, shifted
 
 BOUND_POINTS = 8
-# A row gets more points while its error is above GOOD_ERROR.
-FLOW_POINTS = (4, 16, 64)
-GOOD_ERROR = 0.15
+FLOW_POINTS, PRECISION = (4, 16, 64), Precision(stderr=0.15)
 
 
-def elbo(
-    chain: DiffusionChain, x: Any, context: Any, samples: int | None, seed: int | None
-) -> Estimate:
+def elbo(chain: DiffusionChain, samples: int | None, x: Tensor, contexts: Tensor | None) -> Scorer:
     """Bound each row's log-likelihood. A mean over points is a bound too (Jensen)."""
-    x = chain.space.read(x)
-    if not chain.space.is_region(x):
-        return bound.elbo(bound.Steps, chain, x, context, samples, seed)
-    total = (
-        bound.Steps(chain, None).samples if samples is None else check_int("samples", samples, 2)
-    )
-    steps = bound.Steps(chain, max(2, total // BOUND_POINTS))
-    proposals = Evenly(chain), _mixture_proposal(chain, x, context) if has_gaps(x) else None
+    samples = None if samples is None else check_int("samples", samples, 2)
+    whole = bound.Steps(chain, samples)
+    if not chain.codec.needs_boxes(x):
+        return whole.scorer()
+    steps = bound.Steps(chain, max(2, (samples or whole.samples) // BOUND_POINTS))
+    proposals = UniformProposal(chain), _mixture_proposal(chain, contexts) if has_gaps(x) else None
 
-    def method(x: Tensor, context: Tensor | None) -> dict[str, Tensor]:
+    def run(x: Tensor, context: Tensor | None) -> Scores:
         """A row gets the same bound whether or not others have gaps."""
         holed = x.isnan().any(1)
         kinds = zip((~holed, holed), proposals, strict=True)
@@ -42,59 +36,54 @@ def elbo(
         back = holed.byte().argsort(stable=True).argsort()
         return {key: torch.cat([part[key] for part in parts])[back] for key in parts[0]}
 
-    def of(propose: Any, x: Tensor, context: Tensor | None) -> dict[str, Tensor]:
-        points, offset, shared = propose(x, context, BOUND_POINTS)
-        found = steps(*flattened(chain, points, context))
-        found = {key: v.unflatten(0, offset.shape) for key, v in found.items()}
-        for key in ("value", "reconstruction"):
-            found[key] = found[key] + offset
-        stderr = (found["value"].var(1) / BOUND_POINTS + shared).sqrt()
-        return {key: v.mean(1) for key, v in found.items()} | {"stderr": stderr}
+    def of(propose: Any, x: Tensor, context: Tensor | None) -> Scores:
+        points, offset, shared, log_jacobian = propose(x, context, BOUND_POINTS)
+        flat = steps.at(*flattened(chain, points, context))
+        each = shifted({key: v.unflatten(0, offset.shape) for key, v in flat.items()}, offset)
+        stderr = (each["value"].var(1) / BOUND_POINTS + shared).sqrt()
+        return shifted({key: v.mean(1) for key, v in each.items()}, log_jacobian) | {
+            "stderr": stderr
+        }
 
-    block = steps.block // (steps.samples * BOUND_POINTS)
-    return per_row(chain, x, context, seed, "bound", method, block, internal=False)
+    return Scorer("bound", run, steps.block // (steps.samples * BOUND_POINTS))
 
 
 def flow_likelihood(
-    chain: DiffusionChain, x: Any, context: Any, samples: int | None, seed: int | None
-) -> Estimate:
+    chain: DiffusionChain, samples: int | None, x: Tensor, contexts: Tensor | None
+) -> Scorer:
     """Integrate the flow's density over each row's box."""
-    x = chain.space.read(x)
-    if not chain.space.is_region(x):
-        return flow.log_density(chain, x, context, samples, seed)
-    solver = flow.Flow(chain, samples)
-    propose = (
-        _mixture_proposal(chain, x, context)
-        if has_gaps(x) or is_table(chain.space)
-        else Evenly(chain)
-    )
+    flow = Flow(chain, samples)
+    if not chain.codec.needs_boxes(x):
+        block = chunk_rows(chain) // 2
+        return of_cells(chain, "flow", lambda cells, context: flow(cells.middle, context), block)
+    by_mixture = has_gaps(x) or chain.schema.is_table
+    proposal = _mixture_proposal(chain, contexts) if by_mixture else UniformProposal(chain)
 
-    def integrate(x: Tensor, context: Tensor | None, n: int) -> tuple[Tensor, ...]:
-        points, offset, shared = propose(x, context, n)
-        quick = solver.quickly(*flattened(chain, points, context)).view(offset.shape)
-        value = log_mean(quick + offset)
-        spread = (quick + offset - value[:, None]).exp().var(1)
-        # A few points may agree by chance, so no row is taken to be better than is usual.
-        usual = spread.clamp(max=10 * spread.median()).mean()
-        variance = spread.maximum(usual) / n + shared
-        return value, variance, points[:, 0].to(chain.like), quick[:, 0]
+    def run(x: Tensor, context: Tensor | None) -> Scores:
+        log_jacobians = x.new_zeros(len(x), dtype=torch.float64)
 
-    def method(x: Tensor, context: Tensor | None) -> dict[str, Tensor]:
-        value, variance, first, quick = integrate(x, context, FLOW_POINTS[0])
-        for n in FLOW_POINTS[1:]:
-            for rows in (variance > GOOD_ERROR**2).nonzero()[:, 0].split(max(1, 4 * block // n)):
-                if len(rows):
-                    value[rows], variance[rows], *_ = integrate(x[rows], take(context, rows), n)
+        def propose(rows: Tensor, n: int) -> Candidates:
+            given = take(context, rows)
+            points, offset, shared, log_jacobians[rows] = proposal(x[rows], given, n)
+            coarse = flow.coarsely(*flattened(chain, points, given)).view(offset.shape)
+            # A few points may agree by chance, so no row is taken to be better than is usual.
+            own = relative_variance(coarse + offset)
+            usual = own.clamp(max=10 * own.median()).mean()
+            variance = (usual - own).clamp(min=0) / n + shared
+            return Candidates(coarse + offset, torch.cat([points, coarse[..., None]], -1), variance)
+
+        rounds = [Round(propose, n) for n in FLOW_POINTS]
+        result = importance(rounds, torch.arange(len(x), device=x.device), PRECISION, draws=1)
         # The solver's error is much the same throughout a box, so one point corrects it.
-        fine = solver(first, context)
-        change = fine["value"] - quick
-        stderr = (variance + fine["stderr"] ** 2 + change**2).sqrt()
-        return {"value": value + change, "stderr": stderr}
+        point, coarse = result.draws[:, 0, :-1], result.draws[:, 0, -1]
+        fine = flow(point.to(chain.like), context)
+        change = fine["value"] - coarse
+        stderr = (result.stderr**2 + fine["stderr"] ** 2 + change**2).sqrt()
+        return {"value": result.log_mean + change + log_jacobians, "stderr": stderr}
 
-    block = chunk_rows(chain) // FLOW_POINTS[0]
-    return per_row(chain, x, context, seed, "flow", method, block, internal=False)
+    return Scorer("flow", run, chunk_rows(chain) // FLOW_POINTS[0])
 
 
-def _mixture_proposal(chain: DiffusionChain, x: Tensor, context: Any) -> MixtureProposal:
-    check_fillable(chain, "score")
-    return MixtureProposal(chain, chain.contexts.read_rows(context, len(x)))
+def _mixture_proposal(chain: DiffusionChain, contexts: Tensor | None) -> MixtureProposal:
+    chain.check_takes_gaps("score")
+    return MixtureProposal(chain, contexts)

@@ -3,7 +3,6 @@ of the volume that it gains on the way, which is the integral of the velocity's 
 """
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,9 +11,9 @@ from probgen.chains.diffusion import DiffusionChain
 from probgen.checks import check_int
 from probgen.maths import solvers
 from probgen.maths.likelihoods import LOG_ROOT_2PI
-from probgen.runtime.chunks import chunk_rows, take
-from probgen.tasks.multistep import Walk, estimate
-from probgen.tasks.scoring.estimate import Estimate, per_row
+from probgen.runtime.chunks import take
+from probgen.seeding import seeded
+from probgen.tasks.multistep import Multistep, estimate
 
 # The trace is exact if a row has no more cells than there are probes.
 PROBES = 32
@@ -25,22 +24,15 @@ TOLERANCE = 0.02
 MIN_ERROR_PER_CELL = 5e-4
 
 
-def log_density(
-    chain: DiffusionChain, x: Any, context: Any, samples: int | None, seed: int | None
-) -> Estimate:
-    """Estimate each row's log density, with an error that covers the solver and the trace."""
-    return per_row(chain, x, context, seed, "flow", Flow(chain, samples), chunk_rows(chain) // 2)
-
-
 class Flow:
     """Solves for the log density of internal rows: the model's, or its base mixture's `alone`."""
 
     def __init__(self, chain: DiffusionChain, samples: int | None, *, alone: bool = False) -> None:
         probes = PROBES if samples is None else check_int("samples", samples, 2)
         self.checked = self.alone = alone
-        self.chain, self.probes, self.dim = chain, probes, chain.space.units.dim
+        self.chain, self.probes, self.dim = chain, probes, chain.codec.dim
         self.exact, self.moves = self.dim <= probes, dict[int, list[solvers.Move]]()
-        free = chain.space.units.free
+        free = chain.codec.mask
         self.free = (chain.like.new_ones(chain.shape) if free is None else free).to(chain.like)
 
     def __call__(self, x: Tensor, context: Tensor | None) -> dict[str, Tensor]:
@@ -55,10 +47,9 @@ class Flow:
         value, variance, change = (torch.empty_like(before) for _ in range(3))
         rows = torch.arange(len(x), device=x.device)
         for calls in CALLS[1:]:
-            found = self._solve(
+            value[rows], variance[rows], now = self._solve(
                 x[rows], take(context, rows), hutchinson_probe[rows], calls, self.probes
             )
-            value[rows], variance[rows], now = found
             change[rows] = (now - before[rows]).abs()
             before[rows] = now
             # There is no use in solving far more finely than the trace is known.
@@ -68,9 +59,12 @@ class Flow:
         error = change + unresolved + MIN_ERROR_PER_CELL * self.dim
         return {"value": value, "stderr": (variance + error**2).sqrt()}
 
-    def quickly(self, x: Tensor, context: Tensor | None, calls: int = CALLS[0]) -> Tensor:
+    def coarsely(
+        self, x: Tensor, context: Tensor | None, calls: int = CALLS[0], seed: int | None = None
+    ) -> Tensor:
         """Return the log density from one coarse solution, with no estimate of its error."""
-        return self._solve(x, context, self._signs(x), calls, self.probes)[0]
+        with seeded(seed, x.device):
+            return self._solve(x, context, self._signs(x), calls, self.probes)[0]
 
     def _solve(
         self, x: Tensor, context: Tensor | None, hutchinson_probe: Tensor, calls: int, fresh: int
@@ -84,15 +78,16 @@ class Flow:
             )
         if not self.checked:
             middle = self.moves[calls][len(self.moves[calls]) // 2]
-            self._check_gradient(torch.randn_like(x), middle, context)
+            with seeded(0, x.device):
+                self._check_gradient(torch.randn_like(x), middle, context)
             self.checked = True
-        state, volume = Walk(x), Walk(x.new_zeros((), dtype=torch.float64))
+        state, volume = Multistep(x), Multistep(x.new_zeros((), dtype=torch.float64))
         for move in self.moves[calls]:
             velocity, traces = self._differentiate(state.x, move, context, hutchinson_probe, fresh)
             state.advance(move, velocity)
             volume.advance(move, traces.double())
         z = state.x.double()
-        totals = volume.x + chain.sum_cells(-z.square() / 2 - LOG_ROOT_2PI)
+        totals = volume.x + chain.codec.sum_cells(-z.square() / 2 - LOG_ROOT_2PI)
         if len(totals) == 1:
             return totals[0], torch.zeros_like(totals[0]), totals[0]
         return totals[1:].mean(0), totals[1:].var(0) / fresh, totals[0]
@@ -120,7 +115,7 @@ class Flow:
 
         def along(probe: Tensor) -> Tensor:
             (gradient,) = torch.autograd.grad(velocity, x, probe.expand_as(x), retain_graph=True)
-            return self.chain.sum_cells(gradient * probe)
+            return self.chain.codec.sum_cells(gradient * probe)
 
         if self.exact:
             axes = self.free.flatten().diag()[self.free.flatten() > 0]

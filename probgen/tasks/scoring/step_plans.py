@@ -11,9 +11,8 @@ from probgen.maths.step_table import StepTable
 
 # By default a small row gets one draw of every step, and about this many more for the heavy ones.
 EXTRA_SAMPLES = 256
-# In a row of this many cells one draw says much about a step, so this many draws are enough.
-LARGE_ROW = 512
-LARGE_ROW_SAMPLES = 200
+# In a larger row one draw says more about a step, so its draws cover about this many cells in all.
+CELLS, MIN_SAMPLES = 102_400, 200
 
 
 class Plan(NamedTuple):
@@ -40,8 +39,9 @@ class Plan(NamedTuple):
 def plan(chain: DiffusionChain, samples: int | None) -> Plan:
     """Return the plan for about this many calls a row."""
     if samples is None:
-        large = math.prod(chain.shape) >= LARGE_ROW
-        samples = LARGE_ROW_SAMPLES if large else chain.depth + EXTRA_SAMPLES
+        samples = min(
+            chain.depth + EXTRA_SAMPLES, max(MIN_SAMPLES, CELLS // math.prod(chain.shape))
+        )
     lay_out = _every_step if samples >= chain.depth else _runs
     first, last, copies = lay_out(chain.coefficients, samples)
     run = torch.repeat_interleave(copies)

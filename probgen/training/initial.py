@@ -1,0 +1,74 @@
+"""What is fitted to a table with no gradient steps: its mixture, or its plain Gaussian."""
+
+import math
+
+from torch import Tensor
+
+from probgen.chains.chain import Chain
+from probgen.maths.cells import Cells
+from probgen.maths.gaussian import LinearGaussian
+from probgen.runtime.chunks import take
+from probgen.tabular import censored, rare, regression
+from probgen.tabular.sample import shuffle
+from probgen.training.codecs import MAX_ROWS, warped_points
+from probgen.training.sources import Source
+
+MAX_REGRESSED, MAX_WITH_GAPS = 10_000, 3e7  # Rows, and rows times columns squared.
+
+
+def fit_mixture(train: Source, deadline: float, *, of_boxes: bool, single: bool = False) -> None:
+    """Fit the chain's `base`, if there are enough rows.
+
+    Args:
+        of_boxes: Whether the mass of intervals counts, or the density of random points in them.
+        single: Fit just one Gaussian.
+    """
+    if train.rows < censored.MIN_ROWS:
+        return
+    chain, (sample, context) = train.chain, train.sample(MAX_ROWS)
+    codec, free, order = chain.codec, chain.codec.free.cpu(), shuffle(len(sample.x))
+    sample, x = sample.take(order), sample.x[order].detach().to(codec.device)
+    labelled = None if codec.codes is None else codec.codes.labelled
+    if not single:  # A cell with a fifth of its column's variance would widen a component.
+        wild = codec.standardization(codec.coded(x, 0.5)).square() > max(25, len(x) / 5)
+        x = x.masked_fill(wild if labelled is None else wild & ~labelled, math.nan)
+    given = chain.contexts.encode(take(context, order), chain.like)
+    given = None if given is None else given[:, : chain.base.given].cpu().double()
+    # Before whitening, which has seen these rows and so would mislead the cross-validation.
+    points, boxes = warped_points(codec, x)[:, free], codec.boxes(x).cpu().columns(free)
+    ensemble = censored.fit(
+        sample.having(points),
+        given,
+        boxes=boxes if of_boxes else None,
+        labels=None if labelled is None else x.cpu()[:, labelled.cpu() & free],
+        single=single,
+        deadline=deadline,
+    )
+    if labelled is not None and not single:
+        ensemble = rare.topped_up(ensemble, sample, boxes, labelled.cpu()[free])
+    chain.base.set(*ensemble.flattened(), codec)
+
+
+def fit_gaussian(train: Source, deadline: float) -> LinearGaussian | None:
+    """Fit the Gaussian of the free cells, in warped coordinates, to as many rows as is quick.
+
+    On a wide table with gaps those are too few for a Gaussian worth having, and there is none.
+    """
+    chain, dim = train.chain, train.chain.shape[0]
+    most = int(min(MAX_REGRESSED, MAX_WITH_GAPS / dim**2 if train.gaps else math.inf))
+    if train.rows < censored.MIN_ROWS or most < min(train.rows, 2 * dim):
+        return None
+    sample, context = train.sample(most)
+    rows = warped_points(chain.codec, sample.x)[:, chain.codec.free.cpu()]
+    given = chain.contexts.encode(context, chain.like)
+    given = rows[:, :0] if given is None else given.to(rows)
+    return regression.fit(sample.having(rows), given, deadline)
+
+
+def score_gaussian(
+    chain: Chain, law: LinearGaussian, cells: Cells, context: Tensor | None
+) -> Tensor:
+    """Return the internal log-likelihood of each row under what `fit_gaussian` gave."""
+    cells = cells.cpu().columns(chain.codec.free.cpu())
+    given = cells.middle[:, :0] if context is None else context.to(cells.middle)
+    return regression.log_mass(law, cells, given)
