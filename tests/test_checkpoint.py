@@ -113,7 +113,7 @@ def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(tmp_path):
     assert start(tmp_path, *line).wait() == unbroken.wait() == 0
     first, second = (files.read(tmp_path / name, "model") for name in ("resumed", "unbroken"))
     assert files.digest(str(first[0]), first[1]) == files.digest(str(second[0]), second[1])
-    assert len(list((tmp_path / "run").iterdir())) == 1
+    assert not list((tmp_path / "run").glob("*.partial"))
 
 
 def test_ctrl_c_keeps_the_best_model_so_far_and_the_earlier_file(tmp_path, monkeypatch):

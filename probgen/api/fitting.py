@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -32,6 +33,7 @@ from probgen.training.preparing import (
     hold_out,
     loss_offsets,
 )
+from probgen.training.refining import refine
 from probgen.training.run import Run
 from probgen.training.sources import Source, Transform, open_source, to_internal
 from probgen.training.step import Step
@@ -173,16 +175,18 @@ def fit(
             saver.restore(run)
         if gaussian is not None:
             run.offer(gaussian)
-        batches = train.batches(
-            batch_size, seed, run.history.steps, processes, internal=goal.internal
-        )
-        step, together = Step(goal, run.optimizer, batches), processes.size == 1
+        batches = partial(train.batches, batch_size, seed, processes, internal=goal.internal)
+        step, together = Step(goal, run.optimizer, batches(run.history.steps)), processes.size == 1
         try:
             loop.drive(run, step, steps, deadline, stop, saver, progress)
             together = True
         finally:
             model.history = run.history
             run.finish(together=together)
+        if recipe.refines and (objective, loss, run.history.stopped) == ("elbo", None, "converged"):
+            in_time = time.monotonic() < (started + deadline) / 2
+            if all(processes.gather(in_time)):
+                refine(run, batches(run.history.steps))
 
     model.eval()
     run.history.seconds = time.monotonic() - started

@@ -17,7 +17,6 @@ from probgen.data.codec import Codec
 from probgen.data.context import ContextCodec
 from probgen.data.schema import Schema
 from probgen.maths import likelihoods
-from probgen.maths.gaussian import LinearGaussian
 from probgen.networks import defaults
 from probgen.networks.calling import Network
 from probgen.seeding import seeded
@@ -28,7 +27,6 @@ from probgen.tasks.scoring.rows import Scorer
 from probgen.training import initial
 from probgen.training.objectives import Objective, WeightedObjective
 from probgen.training.recipe import Recipe, Transforms
-from probgen.training.sources import Source
 
 
 class _Autoencoder(LearnedChain, Family):
@@ -95,12 +93,11 @@ class _Autoencoder(LearnedChain, Family):
         if self.schema.is_table and codec.learns_units and self.fixed_scale is None:
             transforms = Transforms.WARP if codec.codes else Transforms.TAMING
 
-        def initialize(train: Source, deadline: float) -> LinearGaussian | None:
-            able = self.holds_gaussians and all(p.requires_grad for p in self.parameters())
-            wanted = able and suits_mixture(self.codec, self.contexts)
-            return initial.fit_gaussian(train, deadline) if wanted else None
-
-        return Recipe(transforms, initialize, {"elbo": Objective, "iwae": WeightedObjective})
+        usual = self.holds_gaussians and all(p.requires_grad for p in self.parameters())
+        usual &= suits_mixture(codec, self.contexts)
+        objectives = {"elbo": Objective, "iwae": WeightedObjective}
+        initialize = initial.fit_gaussian if usual else lambda *_: None
+        return Recipe(transforms, initialize, objectives, refines=usual)
 
     def log_likelihood(
         self,

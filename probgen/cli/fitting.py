@@ -110,7 +110,7 @@ def fit(
         model.save(out)
         steps = f" for {model.history.steps} steps" if model.history and model.history.steps else ""
         click.echo(
-            f"Trained a {'Gaussian' if model.single else model.family}{steps}, and wrote {out}."
+            f"Trained a {'Gaussian' if model.options.get('single') else model.family}{steps}, and wrote {out}."
         )
 
 

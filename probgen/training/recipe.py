@@ -25,6 +25,7 @@ class Recipe(NamedTuple):
         initialize: Fits what has a closed form or EM, to the training rows and by a deadline.
             It may return a Gaussian for the gradient steps to beat.
         batch_size, samples: The defaults of `fit`.
+        refines: Whether a run that converges on the ELBO ends with `refining.refine`.
     """
 
     transforms: Transforms
@@ -32,3 +33,4 @@ class Recipe(NamedTuple):
     objectives: Mapping[str, type[Objective]] = {}
     batch_size: int = 128
     samples: int = 1
+    refines: bool = False

@@ -60,7 +60,7 @@ class Run:
         self.recent = [0.0, 0]
         # Few rows get several draws each, to quieten the comparison of one check with the next.
         # They take turns, since neighbours get neighbouring steps of a diffusion.
-        x, context = held_out
+        x, context = self.distinct_held_out = held_out
         self.checked = len(x) * math.ceil(16 * batch_size / len(x))
         own = torch.arange(self.checked, device=self.chain.like.device)[
             processes.share(self.checked)

@@ -73,7 +73,7 @@ class Source(ABC):
 
     @abstractmethod
     def batches(
-        self, size: int, seed: int, start: int, processes: ProcessGroup, *, internal: bool
+        self, size: int, seed: int, processes: ProcessGroup, start: int, *, internal: bool
     ) -> Batches:
         """Return this process's training batches without end, from batch number `start`."""
 
@@ -204,7 +204,7 @@ class ArraySource(Source):
         return self._subset(self.index[train]), self._subset(self.index[held])
 
     def batches(
-        self, size: int, seed: int, start: int, processes: ProcessGroup, *, internal: bool
+        self, size: int, seed: int, processes: ProcessGroup, start: int, *, internal: bool
     ) -> Batches:
         chain, numbers = self.chain, self.x.numel()
         boxes, weights = self.gaps or chain.codec.has_intervals, self._unequal_weights()
@@ -296,7 +296,7 @@ class LoaderSource(Source):
         return self._subset(train, shuffle=True, drop_last=drop_last), self._subset(held)
 
     def batches(
-        self, size: int, seed: int, start: int, processes: ProcessGroup, *, internal: bool
+        self, size: int, seed: int, processes: ProcessGroup, start: int, *, internal: bool
     ) -> Batches:
         return self._streamed(self._passes(processes), internal, None)
 

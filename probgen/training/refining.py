@@ -1,0 +1,65 @@
+"""Correcting a converged VAE for the bias of its bound.
+
+A Gaussian guide pays dearly for any tail that crosses into another cluster's latents. So the ELBO
+is best with rare clusters pushed far out, where the prior seldom draws them. A short run on the
+importance-weighted bound, which lacks that penalty, gives them back their share. The encoder then
+returns to the ELBO with the decoder fixed, so that `elbo` stays tight and `encode` faithful.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from probgen.chains.learned import LearnedChain
+from probgen.runtime.chunks import take
+from probgen.runtime.devices import multiply_adds
+from probgen.seeding import seeded
+from probgen.training.objectives import Objective, WeightedObjective
+from probgen.training.optimizer import Optimizer
+from probgen.training.run import Run
+from probgen.training.sources import Batches
+from probgen.training.step import Step
+
+SAMPLES, JUDGING_SAMPLES, JUDGED_ROWS = 16, 128, 512
+# It takes at most this many steps, this share of those that led to the best weights, and this many
+# multiply-adds.
+MAX_STEPS, STEP_SHARE, MAX_WORK = 800, 0.25, 1e11
+
+
+def refine(run: Run, batches: Batches) -> None:
+    """Refine a run's model, unless the held-out rows then score a standard error lower."""
+    chain = run.chain
+    assert isinstance(chain, LearnedChain)
+    affordable = MAX_WORK / (SAMPLES * run.batch_size * multiply_adds(chain))
+    steps = int(min(MAX_STEPS, STEP_SHARE * run.history.best_step, affordable))
+    if steps == 0:
+        return
+    before, kept = _held_out_costs(run, chain), False
+    try:
+        _train(run, WeightedObjective(chain, "iwae", SAMPLES, False), batches, steps)
+        change = _held_out_costs(run, chain) - before
+        if run.processes.gather(bool(change.mean() < change.std() / math.sqrt(len(change))))[0]:
+            guide = Objective(chain, "elbo", 1, False)
+            guide.parameters = list(chain.encoder.parameters())  # type: ignore[union-attr]
+            _train(run, guide, batches, steps)
+            kept = True
+    finally:
+        if not kept:
+            chain.load_state_dict(run.best)
+
+
+def _train(run: Run, objective: Objective, batches: Batches, steps: int) -> None:
+    optimizer = Optimizer(objective.parameters, run.processes)
+    with optimizer.attached():
+        step = Step(objective, optimizer, batches)
+        for i in range(steps):
+            step(run.rate * (1 - i / steps))
+
+
+def _held_out_costs(run: Run, chain: LearnedChain) -> Tensor:
+    cells, context = run.distinct_held_out
+    rows = torch.arange(min(len(cells), JUDGED_ROWS), device=chain.like.device).split(32)
+    with chain.mode(training=False), seeded(run.seed, chain.like.device):
+        costs = [chain.weighted_cost(cells[i], take(context, i), JUDGING_SAMPLES) for i in rows]
+    return torch.cat(costs).double()
