@@ -59,7 +59,7 @@ class Bananas:
         covariance = joint[:-n, :-n] - cross @ np.linalg.solve(self.of_data, cross.T)
         self.root = np.linalg.cholesky(covariance)
         self.target = planned(self.model)
-        assert (self.target.start, self.target.groups.count) == (1, n)
+        assert (self.target.group_start, self.target.groups.count) == (1, n)
 
     def model(self):
         mean = pyro.sample("mean", dist.Normal(0.0, 1.0))

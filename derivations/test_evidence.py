@@ -21,7 +21,7 @@ from probgen.bayes.evidence import bridge, leave_out, nested
 from probgen.bayes.evidence.allowance import Allowance
 from probgen.bayes.evidence.integrator import Integrator
 from probgen.bayes.kernels.proposal import Proposal
-from probgen.bayes.model.summation import Summation
+from probgen.bayes.model.enumeration import Enumeration
 
 
 @cache
@@ -240,7 +240,7 @@ def enumerated(pull, shift):
 @pytest.mark.parametrize(("pull", "clusters"), [(0, 3), (1.5, 1)])
 def test_the_sum_and_the_labels_drawn_afterwards_match_enumeration(pull, clusters):
     target, shifts = labelled(pull), [-2.0, 0.3, 1.5]
-    assert target.summation.clusters.count == clusters
+    assert target.enumeration.clusters.count == clusters
     exact = [enumerated(pull, shift)[1].sum() for shift in shifts]
     close(state_at(target, np.c_[shifts]).log_p, np.log(exact), 100)
     u, (states, joint) = tensor(np.full((10_000, 1), 0.3)), enumerated(pull, 0.3)
@@ -250,8 +250,8 @@ def test_the_sum_and_the_labels_drawn_afterwards_match_enumeration(pull, cluster
 @unmet("Z6")
 def test_rows_that_share_a_term_cannot_be_summed_apart():
     target = labelled.__wrapped__(1.5)
-    target.summation = Summation(labelled(0).summation.clusters, target.joint.levels)
-    target.forget()
+    target.enumeration = Enumeration(labelled(0).enumeration.clusters, target.joint.levels)
+    target.clear_tapes()
     apart(state_at(target, [[0.3]]).log_p, math.log(enumerated(1.5, 0.3)[1].sum()), 0.1)
 
 
@@ -267,7 +267,7 @@ def test_reciprocal_likelihoods_give_the_prediction_from_the_other_groups():
     state = case.draw(8000)
     found = left_out(case.target, state, Integrator(case.target, state.u))
     exact = stats.norm.logpdf(case.y, floats(state.u[:, :1]), math.sqrt(2))
-    assert np.sqrt(np.square(found - exact).mean()) < leave_out.ROUGH
+    assert np.sqrt(np.square(found - exact).mean()) < leave_out.ROUGH_STDERR
     others = [case.log_evidence(np.arange(8) != group) for group in range(8)]
     # Draws of one block have their noise in common, so the blocks are what is independent.
     blocks, weights = (

@@ -19,8 +19,8 @@ from derivations.compare import apart, close, floats, tensor
 from derivations.posteriors import RARE, Bananas, mean_within, misfit, planned, state_at
 from probgen.bayes.kernels import gibbs, metric, proposal
 from probgen.bayes.kernels.hmc import hmc, leapfrog
-from probgen.bayes.kernels.independence import FREEDOM, crank_nicolson, jump
-from probgen.bayes.kernels.state import State, gain, metropolis
+from probgen.bayes.kernels.independence import DF, crank_nicolson, independence_step
+from probgen.bayes.kernels.state import State, log_density_ratio, metropolis
 from probgen.bayes.model import structure
 from probgen.bayes.model.rewrites import rewritten
 
@@ -148,7 +148,9 @@ def test_as_much_flows_one_way_as_the_other(rng):
     density = Plain(lambda u: tensor(np.log(p))[u[:, 0].long()])
     old, new = (density.state(tensor(v[:, None])) for v in (i, j))
     back = tensor(np.log(q[j, i] / q[i, j])[:, None])
-    chance = floats(metropolis(old, new, gain(old, new, False) + back, None)[1]).reshape(4, 4)
+    chance = floats(
+        metropolis(old, new, log_density_ratio(old, new, False) + back, None)[1]
+    ).reshape(4, 4)
     flux = p[:, None] * q * chance
     close(flux, flux.T, flux)
     close(np.maximum(chance, chance.T), 1)  # No more is rejected than balance needs.
@@ -193,7 +195,7 @@ def test_dependent_groups_lose_their_correlation():
 def test_exact_draws_stay_exact_under_jumps_from_a_poor_proposal(start):
     seen = 0.2 + 1.1 * bananas().draw(600).u
     mixture = proposal.fit(seen[:, 1:].view(-1, 3, 2) if start else seen[:, None], 3)
-    stays_exact(lambda target, state: jump(target, state, mixture, start), start or 0)
+    stays_exact(lambda target, state: independence_step(target, state, mixture, start), start or 0)
 
 
 @claim("K7")
@@ -201,14 +203,14 @@ def test_exact_draws_stay_exact_under_jumps_from_a_poor_proposal(start):
 def test_on_its_own_student_t_every_step_is_accepted_and_keeps_it(step):
     rng = np.random.default_rng(0)
     (root, matrix), centre = any_metric(rng, 7), rng.normal(size=7)
-    law = stats.multivariate_t(centre, matrix @ matrix.T, FREEDOM)
+    law = stats.multivariate_t(centre, matrix @ matrix.T, DF)
     density = Plain(lambda u: tensor(law.logpdf(floats(u))))
     old = density.state(tensor(law.rvs(WALKERS, rng)))
     new, chance = crank_nicolson(density, old, tensor(centre), root, tensor([[step]]))
     close(chance, 1, 100)
     before, after = (np.linalg.solve(matrix, (floats(v.u) - centre).T).T for v in (old, new))
-    assert stats.kstest(np.square(after).mean(1), "f", (7, FREEDOM)).pvalue > RARE
-    assert stats.kstest(after[:, 0], "t", (FREEDOM,)).pvalue > RARE
+    assert stats.kstest(np.square(after).mean(1), "f", (7, DF)).pvalue > RARE
+    assert stats.kstest(after[:, 0], "t", (DF,)).pvalue > RARE
     # Sheppard's formula for the signs of an elliptical pair, whose angle has the step as its sine.
     mean_within((before * after < 0).mean(1), math.asin(step) / math.pi, 0.01)
 
@@ -216,7 +218,7 @@ def test_on_its_own_student_t_every_step_is_accepted_and_keeps_it(step):
 @claim("K7")
 def test_exact_draws_of_another_target_stay_exact():
     z, centre = metric.centred(0.2 + bananas().draw(200).u)
-    root, step = metric.spread(z), between(0.3, 1)
+    root, step = metric.fit_covariance(z), between(0.3, 1)
     stays_exact(lambda target, state: crank_nicolson(target, state, centre, root, step), steps=6)
 
 

@@ -10,12 +10,12 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-# Nominal seconds, counted by `Target`. Without a deadline, no new round starts beyond them.
+# Work is in nominal seconds, as `Target` counts them. With no deadline, no round starts past this.
 MAX_WORK = 600.0
 
 
 class Budget:
-    """The time left, and the progress line.
+    """The time left, and the progress bar.
 
     Attributes:
         reserve: Seconds to keep back for what follows the current task.
@@ -49,21 +49,21 @@ class Budget:
     def advance(self, steps: float = 1) -> None:
         self._bar.update(steps)
 
-    def reach(self, step: float) -> None:
+    def advance_to(self, step: float) -> None:
         self.advance(step - self._bar.n)
 
     @contextmanager
-    def keeping(self, seconds: float) -> Iterator[None]:
-        """Keep some more time back during a block."""
+    def reserving(self, seconds: float) -> Iterator[None]:
+        """Add to the reserve for the duration of a block."""
         self.reserve += seconds
         try:
             yield
         finally:
             self.reserve -= seconds
 
-    def share(self, share: float) -> float:
-        """Return that much of the time left, or 0 if there is no deadline."""
-        return share * max(0, self.left) if self.timed else 0
+    def time_fraction(self, fraction: float) -> float:
+        """Return this fraction of the seconds left, or 0 if there is no deadline."""
+        return fraction * max(0, self.left) if self.timed else 0
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -73,8 +73,8 @@ class Budget:
             self.interrupted = True
             signal.signal(signal.SIGINT, signal.default_int_handler)
 
-        usual = signal.getsignal(signal.SIGINT) is signal.default_int_handler
-        catch = usual and threading.current_thread() is threading.main_thread()
+        default_handler = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        catch = default_handler and threading.current_thread() is threading.main_thread()
         if catch:
             signal.signal(signal.SIGINT, interrupt)
         try:

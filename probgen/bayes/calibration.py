@@ -1,7 +1,7 @@
 """Simulation-based calibration (Talts et al., 2018).
 
-If data are simulated from a draw of the prior, that draw is as likely to hold any rank among the
-draws of a right posterior as any other.
+If data are simulated from a draw of the prior, that draw's rank among the draws of a correct
+posterior is uniform.
 """
 
 from collections.abc import Callable, Mapping
@@ -22,7 +22,7 @@ from probgen.bayes.model.tape import Values
 from probgen.bayes.planning import plan
 from probgen.checks import check_int
 
-LEVEL = 0.01
+ALPHA = 0.01
 CHAINS = 2
 # A posterior that ignored the data would pass on every other quantity (Modrak et al., 2023).
 LIKELIHOOD = "log_likelihood"
@@ -33,11 +33,11 @@ class Calibration:
     """The outcome of `check_calibration`.
 
     Attributes:
-        ranks: For each site, and for "log_likelihood", the share of the posterior draws below the
+        ranks: For each site, and for "log_likelihood", the fraction of posterior draws below the
             true value, with shape (simulations, *the site's shape). They should be uniform.
-        table: For each of them, how often its central 50% and 90% intervals held the truth, and
-            the p-value of its least uniform cell, adjusted for the number of cells.
-        unconverged: The number of simulations in which the chains did not agree.
+        table: For each of them, the coverage of its central 50% and 90% intervals, and the
+            p-value of its least uniform cell, Bonferroni-adjusted for the number of cells.
+        unconverged: The number of simulations in which the chains did not converge.
     """
 
     ranks: dict[str, np.ndarray]
@@ -46,13 +46,13 @@ class Calibration:
 
     @property
     def p_value(self) -> float:
-        """That of all the tests together."""
+        """The smallest p-value in `table`, Bonferroni-adjusted for the number of its rows."""
         return min(1.0, len(self.table) * float(self.table["p_value"].min()))
 
     @property
     def passed(self) -> bool:
-        """Whether `p_value` is 0.01 or more. A right posterior fails at most once in a hundred."""
-        return self.p_value >= LEVEL
+        """Whether `p_value` is 0.01 or more. A correct posterior fails at most 1% of the time."""
+        return self.p_value >= ALPHA
 
     def __bool__(self) -> bool:
         return self.passed
@@ -100,51 +100,51 @@ def check_calibration(
         ]
 
         def with_likelihood(draws: Values) -> Values:
-            def one(row: Values) -> Values:
+            def per_draw(row: Values) -> Values:
                 sites = program.run(lambda site: row.get(site.name))
                 return {
                     LIKELIHOOD: torch.stack([sites[s.name].terms().sum() for s in observed]).sum()
                 }
 
             return draws | batcher(
-                one, {site.name: draws[site.name] for site in program.of("latent")}
+                per_draw, {site.name: draws[site.name] for site in program.of("latent")}
             )
 
-        found, unconverged = [], 0
+        simulated_ranks, unconverged = [], 0
         for i in tqdm(range(simulations), "calibration", disable=not progress):
             truth = {name: values[i : i + 1] for name, values in simulated.items()}
             program.data = {site.name: truth[site.name][0] for site in observed}
             result = infer(plan(program), "auto", CHAINS, draws, Budget()).draws
             unconverged += result.shortfall(CHAINS * draws, 0)[0] > 1 or result.divergences > 0
             drawn = {name: values.flatten(0, 1) for name, values in result.values.items()}
-            found.append(
+            simulated_ranks.append(
                 _ranks(with_likelihood(truth), with_likelihood(drawn), [*names, LIKELIHOOD])
             )
-    ranks = {name: np.stack([one[name] for one in found]) for name in found[0]}
-    return Calibration(ranks, judge(ranks), unconverged)
+    ranks = {name: np.stack([run[name] for run in simulated_ranks]) for name in simulated_ranks[0]}
+    return Calibration(ranks, _uniformity_table(ranks), unconverged)
 
 
-def judge(ranks: dict[str, np.ndarray]) -> pd.DataFrame:
-    """Test ranks for a shift, and folded about their middle, for a wrong spread."""
+def _uniformity_table(ranks: dict[str, np.ndarray]) -> pd.DataFrame:
+    """Test ranks for uniformity by Kolmogorov-Smirnov: as they are for bias, folded for scale."""
     rows = {}
     for name, values in ranks.items():
         cells = values.reshape(len(values), -1)
         folded = np.abs(2 * cells - 1)
-        chances = kstest(np.hstack([cells, folded]), "uniform", axis=0).pvalue
+        p_values = kstest(np.hstack([cells, folded]), "uniform", axis=0).pvalue
         rows[name] = (
             (folded < 0.5).mean(),
             (folded < 0.9).mean(),
-            min(1, chances.min() * len(chances)),
+            min(1, p_values.min() * len(p_values)),
         )
     return pd.DataFrame.from_dict(rows, "index", columns=["covered_50", "covered_90", "p_value"])
 
 
 def _ranks(truth: Values, drawn: Values, names: list[str]) -> dict[str, np.ndarray]:
-    """Return ranks from 0 to 1, spread at random over their step and over any ties."""
-    found = {}
+    """Return fractional ranks, randomised within their step and over ties so as to be uniform."""
+    ranks = {}
     for name in names:
         draws, value = drawn[name], truth[name][0]
         below, ties = (draws < value).sum(0), (draws == value).sum(0)
         rank = below + (ties + 1) * torch.rand(value.shape, device=value.device)
-        found[name] = (rank / (len(draws) + 1)).cpu().numpy()
-    return found
+        ranks[name] = (rank / (len(draws) + 1)).cpu().numpy()
+    return ranks

@@ -17,18 +17,18 @@ from probgen.bayes.model.tape import Values
 from probgen.runtime.chunks import pieces
 
 MAX_R_HAT = 1.01
-MIN_ESS = 400  # In all, and
+MIN_ESS = 400  # Over all chains.
 MIN_ESS_PER_CHAIN = 100
 MAX_CELLS = 1 << 17  # In one chunk.
 
 
 class Diagnostics(NamedTuple):
-    """The worst over all cells."""
+    """The largest R-hat and the smallest ESS over all cells."""
 
     r_hat: float
     ess_bulk: float
     ess_tail: float
-    worst: str  # The variable that is furthest from the standard.
+    worst: str  # The variable that is furthest from the thresholds.
     chains: int
 
     @property
@@ -37,32 +37,32 @@ class Diagnostics(NamedTuple):
 
     @property
     def shortfall(self) -> float:
-        """By about what factor the chains are too short. Up to 1, they pass."""
+        """About how many times longer the chains must be to pass. They pass at 1 or less."""
         ess = min(self.ess_bulk, self.ess_tail)
         return max((self.r_hat - 1) / (MAX_R_HAT - 1), self.min_ess / ess)
 
-    def hopeless(self, draws: int) -> bool:
-        """Whether this many draws in all are too few to pass, even if they are independent."""
+    def too_few_draws(self, draws: int) -> bool:
+        """Whether this total of draws is too small to pass, even if they are independent."""
         return draws < 2 * self.min_ess
 
 
 def diagnose(values: Values) -> Diagnostics:
-    """Judge draws of shape (chains, draws, ...). Cells that are not all finite are left out."""
+    """Diagnose draws of shape (chains, draws, ...). Cells that are not all finite are left out."""
     chains, draws = next(iter(values.values())).shape[:2]
-    found = [Diagnostics(1.0, math.inf, math.inf, "", chains)]
+    per_chunk = [Diagnostics(1.0, math.inf, math.inf, "", chains)]
     if draws < 4:
         return Diagnostics(math.inf, 1.0, 1.0, next(iter(values)), chains)
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # NumPy lets go of the lock.
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # NumPy releases the GIL.
         for name, value in values.items():
             columns = value.reshape(chains, draws, -1).cpu().numpy()
             chunks = pieces(columns.shape[2], max(1, MAX_CELLS // (chains * draws)))
-            for r_hat, bulk, tail in pool.map(by_cell, (columns[..., some] for some in chunks)):
+            for r_hat, bulk, tail in pool.map(by_cell, (columns[..., chunk] for chunk in chunks)):
                 if len(r_hat):
                     worst = float(r_hat.max()), float(bulk.min()), float(tail.min())
-                    found.append(Diagnostics(*worst, name, chains))
-    r_hats, *sizes = list(zip(*found, strict=True))[:3]
-    bulk_ess, tail_ess = (min(ess) if len(found) > 1 else chains * draws for ess in sizes)
-    name = max(found, key=lambda one: one.shortfall).worst
+                    per_chunk.append(Diagnostics(*worst, name, chains))
+    r_hats, *sizes = list(zip(*per_chunk, strict=True))[:3]
+    bulk_ess, tail_ess = (min(ess) if len(per_chunk) > 1 else chains * draws for ess in sizes)
+    name = max(per_chunk, key=lambda diagnostics: diagnostics.shortfall).worst
     return Diagnostics(max(r_hats), bulk_ess, tail_ess, name, chains)
 
 
@@ -74,12 +74,12 @@ def by_cell(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     if not len(x):
         return (np.empty(0),) * 3
     ordered = np.sort(x.reshape(len(x), -1)).astype(float)
-    x = _split(x)
-    bulk = _normal_scores(x)
-    middle = np.median(ordered if ordered.size == x.size else x.reshape(len(x), -1), 1)
-    folded = _normal_scores(np.abs(x - middle[:, None, None]))
-    limits = (_quantile(ordered, share)[:, None, None] for share in (0.05, 0.95))
-    tail = np.minimum(*(effective_size((x <= limit).astype(np.float32)) for limit in limits))
+    x = _split_chains(x)
+    bulk = _rank_normalise(x)
+    median = np.median(ordered if ordered.size == x.size else x.reshape(len(x), -1), 1)
+    folded = _rank_normalise(np.abs(x - median[:, None, None]))
+    quantiles = (_quantile(ordered, p)[:, None, None] for p in (0.05, 0.95))
+    tail = np.minimum(*(effective_size((x <= q).astype(np.float32)) for q in quantiles))
     return np.fmax(r_hat(bulk), r_hat(folded)), effective_size(bulk), tail
 
 
@@ -96,51 +96,51 @@ def effective_size(x: np.ndarray) -> np.ndarray:
     size = fft.next_fast_len(2 * n, real=True)
     spectrum = fft.rfft(x - means, size).view(x.dtype)
     power = np.einsum("ijk,ijk->ik", spectrum, spectrum).reshape(cells, -1, 2).sum(2)
-    covariance = fft.irfft(power.astype(float), size)[:, :n] / (chains * n)
-    total = covariance[:, :1] + (means.var(1, ddof=1) if chains > 1 else 0)
-    constant = total[:, 0] <= 0
-    total[constant] = 1
-    rho = 1 - (covariance[:, :1] * n / (n - 1) - covariance) / total
+    autocovariance = fft.irfft(power.astype(float), size)[:, :n] / (chains * n)
+    var_plus = autocovariance[:, :1] + (means.var(1, ddof=1) if chains > 1 else 0)
+    constant = var_plus[:, 0] <= 0
+    var_plus[constant] = 1
+    rho = 1 - (autocovariance[:, :1] * n / (n - 1) - autocovariance) / var_plus
     rho[:, 0] = 1
     pairs = rho[:, : 2 * max(1, (n - 1) // 2)].reshape(cells, -1, 2)
-    sums, rows = pairs.sum(2), np.arange(cells)
-    ends = sums <= 0
+    pair_sums, rows = pairs.sum(2), np.arange(cells)
+    ends = pair_sums <= 0
     ends[:, -1] = True
     last = ends.argmax(1)
-    kept = np.minimum.accumulate(sums, 1) * (np.arange(sums.shape[1]) < last[:, None])
+    monotone = np.minimum.accumulate(pair_sums, 1) * (np.arange(pair_sums.shape[1]) < last[:, None])
     extra = pairs[rows, last, 0]
-    time = 2 * kept.sum(1) - 1 + np.where(sums[rows, last] >= 0, extra, extra.clip(0))
-    return chains * n / np.where(constant, 1, time.clip(1 / math.log10(chains * n)))
+    tau = 2 * monotone.sum(1) - 1 + np.where(pair_sums[rows, last] >= 0, extra, extra.clip(0))
+    return chains * n / np.where(constant, 1, tau.clip(1 / math.log10(chains * n)))
 
 
-def _split(x: np.ndarray) -> np.ndarray:
+def _split_chains(x: np.ndarray) -> np.ndarray:
     half = x.shape[2] // 2
     if x.shape[2] % 2:
         x = np.delete(x, half, 2)
     return x.reshape(len(x), -1, half)
 
 
-def _quantile(ordered: np.ndarray, share: float) -> np.ndarray:
-    below, rest = divmod(share * (ordered.shape[1] - 1), 1)
-    return ordered[:, int(below)] + rest * (ordered[:, int(below) + 1] - ordered[:, int(below)])
+def _quantile(ordered: np.ndarray, p: float) -> np.ndarray:
+    below, fraction = divmod(p * (ordered.shape[1] - 1), 1)
+    return ordered[:, int(below)] + fraction * (ordered[:, int(below) + 1] - ordered[:, int(below)])
 
 
-def _normal_scores(x: np.ndarray) -> np.ndarray:
-    """Return the normal scores of each cell's ranks. Equal values share their mean rank."""
+def _rank_normalise(x: np.ndarray) -> np.ndarray:
+    """Rank-normalise each cell. Ties get their average rank."""
     n = x[0].size
     order = (x.reshape(-1, n).argsort() + n * np.arange(len(x))[:, None]).ravel()
     ordered = x.ravel()[order]
-    fresh = np.ones(x.size + 1, bool)
-    np.not_equal(ordered[1:], ordered[:-1], out=fresh[1:-1])
-    fresh[::n] = True
-    edges = np.flatnonzero(fresh)
-    lengths = np.diff(edges)
+    starts_run = np.ones(x.size + 1, bool)
+    np.not_equal(ordered[1:], ordered[:-1], out=starts_run[1:-1])
+    starts_run[::n] = True
+    edges = np.flatnonzero(starts_run)
+    run_lengths = np.diff(edges)
     scores = np.empty(x.size, np.float32)
-    scores[order] = np.repeat(_score_table(n)[2 * (edges[:-1] % n) + lengths], lengths)
+    scores[order] = np.repeat(_score_table(n)[2 * (edges[:-1] % n) + run_lengths], run_lengths)
     return scores.reshape(x.shape)
 
 
 @lru_cache(maxsize=4)
 def _score_table(n: int) -> np.ndarray:
-    """Return the score of each rank (i + 1) / 2, with Blom's offset."""
+    """Return the normal score of each rank (i + 1) / 2, with Blom's offset."""
     return special.ndtri(((np.arange(2 * n) + 1) / 2 - 3 / 8) / (n + 1 / 4)).astype(np.float32)

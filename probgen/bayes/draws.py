@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from probgen.bayes.diagnostics import Diagnostics, diagnose
-from probgen.bayes.export.precision import stored
+from probgen.bayes.export.precision import map_downcast
 from probgen.bayes.kernels.state import State
 from probgen.bayes.model.tape import Values
 from probgen.bayes.target import Target
@@ -15,14 +15,16 @@ PER_CELL = 5e-8  # The nominal seconds of diagnosing one cell of one draw.
 
 
 class Draws(NamedTuple):
-    """Attributes:
-    state: All the draws, one chain after another. Within a chain, neighbours may be alike.
-    values, stats: Those of the latent and deterministic sites, and the sampler's own, with shape
-        (chains, draws, ...).
-    finished: Whether the sampler got past its warm-up or its tempering.
-    separate: Whether some walkers never reached the places of the others.
-    drifting: Whether SMC's population was still changing at the end.
-    note: What the sampler did that a user should know.
+    """A sampler's output.
+
+    Attributes:
+        state: All the draws, one chain after another. They are autocorrelated within a chain.
+        values, stats: The latent and deterministic sites, and the sampler's statistics, with
+            shape (chains, draws, ...).
+        finished: Whether the sampler completed its warm-up or its tempering.
+        separate_modes: Whether some walkers never reached the modes that others were in.
+        drifting: Whether SMC's population had not become stationary by the end.
+        note: What the sampler did that a user should know.
     """
 
     state: State
@@ -30,7 +32,7 @@ class Draws(NamedTuple):
     diagnostics: Diagnostics
     stats: Values
     finished: bool = True
-    separate: bool = False
+    separate_modes: bool = False
     drifting: bool = False
     note: str = ""
 
@@ -40,31 +42,32 @@ class Draws(NamedTuple):
 
     @property
     def mixed(self) -> bool:
-        settled = self.finished and not self.separate and not self.drifting
-        return settled and self.diagnostics.shortfall <= 1
+        stationary = self.finished and not self.separate_modes and not self.drifting
+        return stationary and self.diagnostics.shortfall <= 1
 
-    def shortfall(self, n: int, share: float) -> tuple[float, float]:
-        """Return by what factors the effort is too small, for n draws in all.
+    def shortfall(self, n: int, relative_ess: float) -> tuple[float, float]:
+        """Return by what factors a run with n draws in all is too short.
 
-        The first is to converge, and the second to make this share of the draws effective.
+        The first is to pass the convergence checks, and the second to reach this ESS / n.
         """
         diagnostics = self.diagnostics
-        needed, polish = diagnostics.shortfall, share * n / diagnostics.ess_bulk
-        if diagnostics.hopeless(n):  # Too few draws were asked for: aim at what they can show.
-            needed = max(min(polish / 2, 4), (diagnostics.r_hat - 1) * n / 100)
-        return max(needed, 2.0 * (self.separate or self.drifting)), polish
+        convergence_factor = diagnostics.shortfall
+        ess_factor = relative_ess * n / diagnostics.ess_bulk
+        if diagnostics.too_few_draws(n):  # Aim only at what so few draws can show.
+            convergence_factor = max(min(ess_factor / 2, 4), (diagnostics.r_hat - 1) * n / 100)
+        return max(convergence_factor, 2.0 * (self.separate_modes or self.drifting)), ess_factor
 
 
 def assess(target: Target, state: State, chains: int, stats: Values) -> Draws:
-    """Run the model at each draw, and diagnose its sites. All tensors are chain after chain."""
+    """Run the model at each draw, and diagnose its sites. Tensors hold one chain after another."""
     joint, names = target.joint, [s.name for s in target.program.of("latent", "deterministic")]
 
-    def one(row: Values) -> Values:
+    def per_draw(row: Values) -> Values:
         sites = joint.run(joint.split(row["u"]), row["codes"], joint.summaries).sites
         return {name: sites[name].value for name in names}
 
     rows = {"u": state.u, "codes": target.complete(state.u, state.codes)}
-    flat = stored(target.batcher, one, rows, target.program.dtypes)
+    flat = map_downcast(target.batcher, per_draw, rows, target.program.dtypes)
     stats = {"diverging": torch.zeros_like(state.log_p, dtype=torch.bool)} | stats
     values, stats = ({k: v.unflatten(0, (chains, -1)) for k, v in d.items()} for d in (flat, stats))
     target.work += PER_CELL * sum(v.numel() for v in values.values())

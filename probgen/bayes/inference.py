@@ -6,14 +6,14 @@ from probgen.bayes import planning
 from probgen.bayes.budget import Budget
 from probgen.bayes.draws import Draws
 from probgen.bayes.mcmc import run as mcmc
-from probgen.bayes.mcmc.warmup import Unsuited
+from probgen.bayes.mcmc.warmup import HMCUnsuitable
 from probgen.bayes.model.structure import StructureError
 from probgen.bayes.smc import run as smc
 from probgen.bayes.target import Target
 from probgen.bayes.threads import threads_for
 
 METHODS = ("auto", "hmc", "smc")
-MAX_SMC_DIM = 200  # Beyond it, a population cannot be large enough to keep its modes.
+MAX_SMC_DIM = 200  # Above it, no affordable number of particles keeps all the modes.
 MAX_BRANCHING_SMC_DIM = 8
 
 
@@ -27,24 +27,26 @@ class Inference(NamedTuple):
 def infer(target: Target, method: str, chains: int, draws: int, budget: Budget) -> Inference:
     """Draw from the target. If its probed structure proves wrong, start again with none."""
     try:
-        found = _infer(target, method, chains, draws, budget)
-        planning.verify(target, *found.draws.state[:2])
-        return found
+        inference = _infer(target, method, chains, draws, budget)
+        planning.verify(target, *inference.draws.state[:2])
+        return inference
     except StructureError:
-        found = _infer(planning.plan(target.program, probing=False), method, chains, draws, budget)
-    reason = f"{found.reason}; the latents are one block, since their groups proved dependent"
-    return found._replace(reason=reason)
+        inference = _infer(
+            planning.plan(target.program, probing=False), method, chains, draws, budget
+        )
+    reason = f"{inference.reason}; the latents are one block, since their groups proved dependent"
+    return inference._replace(reason=reason)
 
 
 def _infer(target: Target, method: str, chains: int, draws: int, budget: Budget) -> Inference:
     chosen, reason = _choose(target, method)
     if chosen == "hmc":
-        may_give_up = method == "auto" and 0 < target.dim <= MAX_SMC_DIM and not target.colours
+        allow_fallback = method == "auto" and 0 < target.dim <= MAX_SMC_DIM and not target.colours
         try:
             with threads_for(target, mcmc.MAX_WALKERS):
-                found = mcmc.run(target, chains, draws, budget, may_give_up=may_give_up)
-            return Inference(target, found, "hmc", reason)
-        except Unsuited as error:
+                hmc_draws = mcmc.run(target, chains, draws, budget, allow_fallback=allow_fallback)
+            return Inference(target, hmc_draws, "hmc", reason)
+        except HMCUnsuitable as error:
             reason = str(error)
     with threads_for(target, chains * draws // 4):
         return Inference(target, smc.run(target, chains, draws, budget), "smc", reason)
@@ -82,15 +84,17 @@ def _choose(target: Target, method: str) -> tuple[str, str]:
 
 def describe(inference: Inference) -> str:
     """Say what was chosen and why, and how the model's structure was used."""
-    target, parts = inference.target, [f"{inference.method.upper()}, since {inference.reason}"]
+    target, clauses = inference.target, [f"{inference.method.upper()}, since {inference.reason}"]
     if (groups := target.groups) is not None:
         where = f" in {groups.name!r}" if groups.name else ""
-        parts.append(f"{groups.count} groups{where} with {groups.size} latents each")
+        clauses.append(f"{groups.count} groups{where} with {groups.size} latents each")
     if names := _listed([site.name for site in target.joint.discrete]):
-        parts.append(f"{names} {'summed out' if target.summation else 'updated by Gibbs steps'}")
+        clauses.append(
+            f"{names} {'summed out' if target.enumeration else 'updated by Gibbs steps'}"
+        )
     if names := _listed(list(target.joint.summaries)):
-        parts.append(f"{names} non-centred as far as the data call for")
-    return "; ".join(filter(None, [*parts, inference.draws.note])) + "."
+        clauses.append(f"{names} non-centred as far as the data call for")
+    return "; ".join(filter(None, [*clauses, inference.draws.note])) + "."
 
 
 def _listed(names: list[str]) -> str:

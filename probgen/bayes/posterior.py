@@ -13,7 +13,7 @@ from probgen.bayes import advice, planning, validity
 from probgen.bayes.budget import Budget
 from probgen.bayes.conflict import conflicts
 from probgen.bayes.evidence.estimate import log_evidence, unknown
-from probgen.bayes.evidence.held_out import given_the_others
+from probgen.bayes.evidence.held_out import conditional_log_likelihoods
 from probgen.bayes.evidence.integrator import MAX_GROUP_SIZE, Integrator
 from probgen.bayes.evidence.leave_out import leave_one_group_out
 from probgen.bayes.export import container, groups
@@ -65,13 +65,15 @@ def posterior(
     budget = Budget(seconds, progress=progress)
     with budget.running(), seeded_program(model, args, model_kwargs, seed) as program:
         labels, target = container.Labels(program, coords, dims), planning.plan(program)
-        exporting = min(budget.share(0.2), 0.2 + 12 * chains * draws * target.seconds_per_row)
-        with budget.keeping(exporting):
-            with budget.keeping(budget.share(0.15)):
+        export_seconds = min(
+            budget.time_fraction(0.2), 0.2 + 12 * chains * draws * target.seconds_per_row
+        )
+        with budget.reserving(export_seconds):
+            with budget.reserving(budget.time_fraction(0.15)):
                 inference = infer(target, method, chains, draws, budget)
-                faults = advice.faults(inference, budget)
+                problems = advice.convergence_problems(inference, budget)
             with threads_for(inference.target, 256):
-                checks = _checks(inference, not faults, budget)
+                checks = _checks(inference, not problems, budget)
         values, stats, batcher = (
             inference.draws.values,
             inference.draws.stats,
@@ -80,45 +82,46 @@ def posterior(
         attrs, finished = _attrs(inference) | checks.attrs, inference.draws.finished
         del inference  # The unconstrained draws can be as large as the result.
         budget.begin("simulating", 0)
-        found = groups.collect(
-            program, batcher, values, checks.own, checks.by_group, checks.held_out
+        arviz_groups = groups.collect(
+            program, batcher, values, checks.local_latents, checks.by_group, checks.held_out
         )
 
-    surprises = conflicts(program, found, attrs["ess"]) if finished else []
-    attrs |= {"prior_conflict": "; ".join(surprises), "prior_note": found.prior_note}
-    attrs["convergence_note"] = " ".join(faults)
+    prior_conflicts = conflicts(program, arviz_groups, attrs["ess"]) if finished else []
+    attrs |= {"prior_conflict": "; ".join(prior_conflicts), "prior_note": arviz_groups.prior_note}
+    attrs["convergence_note"] = " ".join(problems)
     if progress:
         print(f"posterior: {attrs['method_note']}", file=sys.stderr)
     messages = [
-        faults and f"The run has not converged, so do not trust these draws. {' '.join(faults)}",
-        surprises
-        and f"The data lie far outside what the prior expects: {'; '.join(surprises)}. Check their "
-        "units and the noise's scale. A learned prior's tails are guesses.",
+        problems
+        and f"The run has not converged, so do not trust these draws. {' '.join(problems)}",
+        prior_conflicts
+        and f"The data lie far outside what the prior expects: {'; '.join(prior_conflicts)}. "
+        "Check their units and the noise's scale. A learned prior's tails are guesses.",
         checks.warning,
         attrs["batching_note"],
     ]
     for message in filter(None, messages):
         warnings.warn(str(message), stacklevel=2)
-    stats |= {"log_marginal_likelihood": checks.by_chain, "lp": found.log_joint}
-    labels.kept = found.kept
-    return container.build(labels, found.draws, stats, attrs, checks.by_group)
+    stats |= {"log_marginal_likelihood": checks.by_chain, "lp": arviz_groups.log_joint}
+    labels.observation_masks = arviz_groups.observation_masks
+    return container.build(labels, arviz_groups.draws, stats, attrs, checks.by_group)
 
 
 class _Checks(NamedTuple):
     attrs: dict[str, Any]
     warning: str
     by_chain: torch.Tensor  # The log evidence.
-    own: dict[str, str]
+    local_latents: dict[str, str]  # By observed site, its observation-level latent.
     by_group: container.ByGroup | None
     held_out: Values | None
 
 
 def _checks(inference: Inference, converged: bool, budget: Budget) -> _Checks:
-    """Do all that needs the unconstrained draws: validity, the evidence and groups' likelihoods."""
+    """Compute all that needs unconstrained draws: validity, evidence and group likelihoods."""
     target, draws = inference.target, inference.draws
     if draws.finished:
         validity.check_parameters(target, draws.state)
-    undefined = validity.census(target, draws.state)
+    undefined = validity.find_undefined(target, draws.state)
 
     @cache
     def integrator() -> Integrator | None:
@@ -132,21 +135,25 @@ def _checks(inference: Inference, converged: bool, budget: Budget) -> _Checks:
     converged = converged and not undefined.near
     reliable = converged and not undefined.large and evidence.stderr <= MAX_RELIABLE_STDERR
 
-    own = groups.own_latents(target.program, draws.values)
-    by_group = leave_one_group_out(target, draws, integrator, own, budget)
+    local_latents = groups.observation_level_latents(target.program, draws.values)
+    by_group = leave_one_group_out(target, draws, integrator, local_latents, budget)
     if isinstance(by_group, str):
-        notes, found = [*groups.left_out(target.program, own), by_group], None
+        notes = [*groups.omission_notes(target.program, local_latents), by_group]
+        group_likelihood = None
     else:
         replaced = dict.fromkeys(by_group.sites if by_group.pointwise else (), "")
-        notes = groups.left_out(target.program, {k: v for k, v in own.items() if k not in replaced})
-        own, found = own | replaced, by_group
-        where = "log_likelihood" if by_group.pointwise else "group_log_likelihood"
-        some = f", at {by_group.values.shape[1]} draws of each chain"
-        some *= by_group.values.shape[:2].numel() < len(draws.state.u)
-        notes.append(f"{where} has each {by_group.plate!r} with its latents integrated out{some}.")
-    variables, held_out = groups.likelihood_variables(target.program, own), None
-    if target.summation is not None and variables:
-        held_out = given_the_others(target, draws.state.u, variables)
+        remaining = {k: v for k, v in local_latents.items() if k not in replaced}
+        notes = groups.omission_notes(target.program, remaining)
+        local_latents, group_likelihood = local_latents | replaced, by_group
+        name = "log_likelihood" if by_group.pointwise else "group_log_likelihood"
+        thinned = f", at {by_group.values.shape[1]} draws of each chain"
+        thinned *= by_group.values.shape[:2].numel() < len(draws.state.u)
+        notes.append(
+            f"{name} has each {by_group.plate!r} with its latents integrated out{thinned}."
+        )
+    variables, held_out = groups.likelihood_variables(target.program, local_latents), None
+    if target.enumeration is not None and variables:
+        held_out = conditional_log_likelihoods(target, draws.state.u, variables)
     attrs = {
         "converged": int(converged),
         "log_evidence": evidence.value,
@@ -156,10 +163,10 @@ def _checks(inference: Inference, converged: bool, budget: Budget) -> _Checks:
         "log_likelihood_note": " ".join(filter(None, notes)),
         "undefined_note": undefined.note,
     }
-    if found is not None:
-        attrs["group_log_likelihood_stderr"] = found.stderr
+    if group_likelihood is not None:
+        attrs["group_log_likelihood_stderr"] = group_likelihood.stderr
     warning = undefined.large * f"{undefined.note} Give the latents priors on which it is defined."
-    return _Checks(attrs, warning, evidence.by_chain, own, found, held_out)
+    return _Checks(attrs, warning, evidence.by_chain, local_latents, group_likelihood, held_out)
 
 
 def _attrs(inference: Inference) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from scipy.signal import lfilter
 from probgen.bayes import diagnostics
 from probgen.bayes.budget import Budget
 from probgen.bayes.mcmc import run as mcmc
-from probgen.bayes.smc import mixing
+from probgen.bayes.smc import mutation
 from probgen.bayes.smc import run as smc
 from tests.bayes.exact import SCHOOLS, Y, normal, run, schools
 
@@ -122,18 +122,20 @@ def test_divergences_are_counted_located_and_fail_the_run(monkeypatch):
 
 
 def test_a_population_that_all_chains_leave_behind_alike_has_not_converged(monkeypatch):
-    class Timid(mixing.CrankNicolson):
+    class Timid(mutation.CrankNicolson):
         def _steps(self, state, jitter):
             return torch.full_like(state.u[:, :1], 0.03)
 
-    settle = mixing.Mixer.run_until_converged
+    run_until_converged = mutation.Mutator.run_until_converged
 
-    def lagging(mixer, density, particles, *args):
-        mixer.moves = [Timid(1)]
-        mixer.gains = dict.fromkeys(mixer.moves, 1.0)
-        return settle(mixer, density, density.state(particles.u + lag, particles.codes), *args)
+    def lagging(mutator, density, particles, *args):
+        mutator.moves = [Timid(1)]
+        mutator.efficiency = dict.fromkeys(mutator.moves, 1.0)
+        return run_until_converged(
+            mutator, density, density.state(particles.u + lag, particles.codes), *args
+        )
 
-    monkeypatch.setattr(mixing.Mixer, "run_until_converged", lagging)
+    monkeypatch.setattr(mutation.Mutator, "run_until_converged", lagging)
     monkeypatch.setattr(smc, "MAX_ROUNDS", 1)
     lag = 0.0
     with warnings.catch_warnings(action="ignore"):
@@ -143,14 +145,14 @@ def test_a_population_that_all_chains_leave_behind_alike_has_not_converged(monke
 
 
 def test_ctrl_c_returns_the_draws_so_far(monkeypatch):
-    add = mcmc._History.add
+    add = mcmc._ThinnedTrace.add
 
     def interrupting(history, *args):
         add(history, *args)
         if len(history.kept) == 5:
             os.kill(os.getpid(), signal.SIGINT)
 
-    monkeypatch.setattr(mcmc._History, "add", interrupting)
+    monkeypatch.setattr(mcmc._ThinnedTrace, "add", interrupting)
     idata = unconverged("interrupted", normal)
     assert 5 <= idata.posterior.sizes["draw"] < 1000
     assert idata.posterior["m"].mean() == pytest.approx(float(Y.sum()) / 7, abs=0.1)

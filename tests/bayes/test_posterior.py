@@ -10,7 +10,7 @@ import torch
 from scipy import stats
 
 import probgen
-from probgen.bayes.model.batching import Batcher, blank
+from probgen.bayes.model.batching import Batcher, dummy_input
 from probgen.testing import GaussianMixture
 from tests.bayes.exact import (
     Y,
@@ -160,14 +160,14 @@ def test_branches_are_batched_until_nearly_every_draw_has_its_own():
             total = total + (cell if cell > 0 else [-2, -3][int(cell < -1)] * cell)
         return {"total": total}
 
-    for cells, way in ((1, "forked"), (12, "looped")):
+    for cells, strategy in ((1, "forked"), (12, "looped")):
         batcher, x = Batcher(), torch.randn(100, cells, dtype=torch.float64, requires_grad=True)
         batcher.choose(function, {"x": x[:2]})
         slopes = torch.where(x > 0, 1, torch.where(x < -1, -3, -2)).double()
-        total = batcher.once(function, {"x": x})["total"]
+        total = batcher.run_batch(function, {"x": x})["total"]
         assert torch.allclose(total, (slopes * x).sum(1))
         assert torch.equal(torch.autograd.grad(total.sum(), x)[0], slopes)
-        assert batcher.way == way
+        assert batcher.strategy == strategy
 
 
 def test_a_branch_on_a_random_number_does_not_bias_it():
@@ -176,19 +176,19 @@ def test_a_branch_on_a_random_number_does_not_bias_it():
         return {"v": v if v < 0.8 else -v}
 
     batcher = Batcher()
-    batcher.way, batcher.chunk = "forked", 4
-    assert_chance(batcher(function, blank(2000), random=True)["v"][None] < 0, 0.2)
+    batcher.strategy, batcher.chunk = "forked", 4
+    assert_chance(batcher(function, dummy_input(2000), random=True)["v"][None] < 0, 0.2)
 
 
 def test_lack_of_memory_is_raised_and_not_taken_for_a_model_that_cannot_be_batched(monkeypatch):
-    once = Batcher.once
+    run_batch = Batcher.run_batch
 
     def failing(batcher, *args, **options):
         if not batcher.looped:
             raise torch.OutOfMemoryError
-        return once(batcher, *args, **options)
+        return run_batch(batcher, *args, **options)
 
-    monkeypatch.setattr(Batcher, "once", failing)
+    monkeypatch.setattr(Batcher, "run_batch", failing)
     with pytest.raises(torch.OutOfMemoryError):
         run(normal)
 

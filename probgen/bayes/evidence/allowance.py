@@ -7,7 +7,7 @@ from torch import Tensor
 from probgen.bayes.budget import Budget
 from probgen.bayes.target import Target
 
-AIM, GOOD = 0.01, 0.03  # Standard errors, in nats.
+TARGET_STDERR, ACCEPTABLE_STDERR = 0.01, 0.03  # In nats.
 
 
 class LogEvidence(NamedTuple):
@@ -18,19 +18,23 @@ class LogEvidence(NamedTuple):
 
 
 class Allowance:
-    """Nominal seconds, in proportion to what the sampler took."""
+    """The evidence's budget in nominal seconds, in proportion to what sampling took."""
 
     def __init__(self, target: Target, budget: Budget) -> None:
-        self.target, self.budget, self.sampling = target, budget, target.work
+        self.target, self.budget, self.sampling_work = target, budget, target.work
 
     @property
     def expired(self) -> bool:
         return self.budget.expired
 
     def left(self, stderr: float) -> float:
-        """Return the work left to improve on this error. There is little for one that is good."""
-        total = max(0.1, self.sampling / 20) if stderr <= GOOD else max(3.0, self.sampling / 3)
-        return min(self.budget.left / 2, total - (self.target.work - self.sampling))
+        """Return the work left to reduce this standard error: little, if it is acceptable."""
+        total = (
+            max(0.1, self.sampling_work / 20)
+            if stderr <= ACCEPTABLE_STDERR
+            else max(3.0, self.sampling_work / 3)
+        )
+        return min(self.budget.left / 2, total - (self.target.work - self.sampling_work))
 
     def covers(self, work: float, stderr: float) -> bool:
         return work <= self.left(stderr)

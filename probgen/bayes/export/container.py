@@ -21,7 +21,7 @@ class ByGroup(NamedTuple):
     sites: list[str]
     plate: str
     groups: Tensor  # The indices of those that have data.
-    values: Tensor  # Shape (chains, draws, groups), perhaps for every few draws only.
+    values: Tensor  # Shape (chains, draws, groups). The draws may be thinned.
     by_observation: Tensor | None  # If each has one observation, the group of each.
     pointwise: bool  # Whether it takes the place of the sites' own log-likelihoods.
     stderr: float
@@ -31,12 +31,12 @@ class Labels:
     """Names the dims of a program's sites after their plates and columns, or as the user asks.
 
     Attributes:
-        kept: For each site of which a mask hides some observations, those that it leaves.
+        observation_masks: For each partly masked site, which observations are not masked.
     """
 
     def __init__(self, program: Program, coords: Coords, dims: Dims) -> None:
         self.program, self.coords, self.dims = program, dict(coords or {}), dict(dims or {})
-        self.kept: Values = {}
+        self.observation_masks: Values = {}
         sites = program.of("latent", "deterministic", "observed")
         if unknown := set(self.dims) - {site.name for site in sites}:
             raise ValueError(f"dims names {min(unknown)!r}, which is no site of the model.")
@@ -49,17 +49,19 @@ class Labels:
             site = self.program.sites.get(name) or self.program.sites[name.partition("+")[0]]
             if "/" in name:
                 raise ValueError(f'ArviZ cannot store the site {name!r}. Write "." for its "/".')
-            if (kept := self.kept.get(name)) is not None:
-                value = value[(slice(None),) * len(leading) + (kept,)]
+            if (mask := self.observation_masks.get(name)) is not None:
+                value = value[(slice(None),) * len(leading) + (mask,)]
                 events = [f"{name}_dim_{i}" for i in range(1, value.ndim - len(leading))]
                 arrays[name] = ((*leading, f"{name}_unmasked", *events), value.cpu().numpy())
-                coords[f"{name}_unmasked"] = kept.flatten().nonzero()[:, 0].cpu().numpy()
+                coords[f"{name}_unmasked"] = mask.flatten().nonzero()[:, 0].cpu().numpy()
                 continue
             names = self._names(site, value, len(leading))
             # Pyro pads with dims of length 1 for the plates that a site is not in.
-            real = [i for i, dim in enumerate(names, len(leading)) if dim is not None]
+            unpadded = [i for i, dim in enumerate(names, len(leading)) if dim is not None]
             array = value.detach().cpu().numpy()
-            array = array.reshape([*array.shape[: len(leading)], *(array.shape[i] for i in real)])
+            array = array.reshape(
+                [*array.shape[: len(leading)], *(array.shape[i] for i in unpadded)]
+            )
             dims = [dim for dim in names if dim is not None]
             if columns := site.infer.get("columns"):
                 dims[-1] = f"{name}_column"
@@ -73,17 +75,17 @@ class Labels:
         coords |= {dim: np.asarray(labels) for dim, labels in self.coords.items() if dim in sizes}
         return xarray.Dataset(arrays, coords)
 
-    def by_group(self, found: ByGroup, draws: int) -> Any:
+    def by_group(self, likelihood: ByGroup, draws: int) -> Any:
         """Return the dataset of the groups' log-likelihoods, for chains of this many draws."""
-        dim, groups = self._dim(found.plate), found.groups.cpu().numpy()
-        stride = -(-draws // found.values.shape[1])
+        dim, groups = self._dim(likelihood.plate), likelihood.groups.cpu().numpy()
+        stride = -(-draws // likelihood.values.shape[1])
         coords = {
-            "chain": np.arange(len(found.values)),
-            "draw": stride * np.arange(found.values.shape[1]),
+            "chain": np.arange(len(likelihood.values)),
+            "draw": stride * np.arange(likelihood.values.shape[1]),
             dim: np.asarray(self.coords[dim])[groups] if dim in self.coords else groups,
         }
         return xarray.Dataset(
-            {"+".join(found.sites): (tuple(coords), found.values.cpu().numpy())}, coords
+            {"+".join(likelihood.sites): (tuple(coords), likelihood.values.cpu().numpy())}, coords
         )
 
     def _names(self, site: Site, value: Tensor, leading: int) -> list[str | None]:
@@ -119,16 +121,19 @@ def build(
     """Return the container. `stats` have shape (chains,) or (chains, draws)."""
     groups = {group: labels.dataset(values) for group, values in draws.items() if values}
     if by_group is not None:
-        found = labels.by_group(by_group, groups["posterior"].sizes["draw"])
-        groups["group_log_likelihood"] = found
+        dataset = labels.by_group(by_group, groups["posterior"].sizes["draw"])
+        groups["group_log_likelihood"] = dataset
         if by_group.pointwise and by_group.by_observation is None:
-            groups["log_likelihood"] = found.merge(groups.get("log_likelihood", {}))
+            groups["log_likelihood"] = dataset.merge(groups.get("log_likelihood", {}))
     next(iter(groups.values())).attrs.update(inference_library="probgen", **attrs)
     if stats:
         arrays = {k: (("chain", "draw")[: v.ndim], v.cpu().numpy()) for k, v in stats.items()}
         coords = {dim: groups["posterior"][dim] for dim in ("chain", "draw")}
         groups["sample_stats"] = xarray.Dataset(arrays, coords, dict(groups["posterior"].attrs))
     if "posterior" in groups and (observed := labels.program.of("observed")):
-        values = {s.name: s.expanded() if s.name in labels.kept else s.value for s in observed}
+        values = {
+            s.name: s.expanded() if s.name in labels.observation_masks else s.value
+            for s in observed
+        }
         groups["observed_data"] = labels.dataset(values, ())
     return xarray.DataTree.from_dict(groups)

@@ -21,7 +21,7 @@ def completed(program: Program, latents: Values, missing: list[str]) -> Values:
             name: nodes[name]["value"].reshape(program.sites[name].value.shape) for name in missing
         }
 
-    return _each(program, latents, draw)
+    return _map_draws(program, latents, draw)
 
 
 def log_marginal(program: Program, latents: Values) -> Tensor:
@@ -31,17 +31,18 @@ def log_marginal(program: Program, latents: Values) -> Tensor:
     def density(model: Callable[[], None]) -> Values:
         return {"": torch.tensor(-elbo.loss(model, lambda: None), dtype=torch.float64)}
 
-    return _each(program, latents, density)[""]
+    return _map_draws(program, latents, density)[""]
 
 
-def _each(program: Program, latents: Values, function: Callable[[Callable], Values]) -> Values:
-    shape, found = next(iter(latents.values())).shape[:2], []
+def _map_draws(program: Program, latents: Values, function: Callable[[Callable], Values]) -> Values:
+    shape, outputs = next(iter(latents.values())).shape[:2], []
     with torch.no_grad(), poutine.block():
         for i in range(shape.numel()):
             draw = {name: v.flatten(0, 1)[i] for name, v in latents.items()}
-            found.append(function(config_enumerate(poutine.condition(program.call, draw))))
+            outputs.append(function(config_enumerate(poutine.condition(program.call, draw))))
     return {
-        name: torch.stack([one[name] for one in found]).unflatten(0, shape) for name in found[0]
+        name: torch.stack([output[name] for output in outputs]).unflatten(0, shape)
+        for name in outputs[0]
     }
 
 

@@ -46,34 +46,42 @@ def to_arviz(
     with seeded_program(model, args, model_kwargs, seed) as program:
         labels, log_q = container.Labels(program, coords, dims), None
         if isinstance(fit, MCMC):
-            latents, stats = _of_mcmc(fit)
+            latents, stats = _mcmc_draws(fit)
         else:
             guide = fit
             if isinstance(fit, AutoLaplaceApproximation):  # By itself it is only the mode.
                 guide = fit.laplace_approximation(*args, **(model_kwargs or {}))
-            latents, log_q = _of_guide(program, lambda: guide(*args, **(model_kwargs or {})), draws)
+            latents, log_q = _guide_draws(
+                program, lambda: guide(*args, **(model_kwargs or {})), draws
+            )
             stats = {}
-        latents, summed = _matched(program, latents)
-        values = latents | (enumerated.completed(program, latents, summed) if summed else {})
-        own = groups.own_latents(program, values)
-        notes = groups.left_out(program, own)
-        if summed:
-            own = dict.fromkeys(program.sites, "")
+        latents, summed_out = _match_latents(program, latents)
+        values = latents | (
+            enumerated.completed(program, latents, summed_out) if summed_out else {}
+        )
+        local_latents = groups.observation_level_latents(program, values)
+        notes = groups.omission_notes(program, local_latents)
+        if summed_out:
+            local_latents = dict.fromkeys(program.sites, "")
             notes = [
-                f"There is no log-likelihood, since loo would be too high given {summed[0]!r}."
+                f"There is no log-likelihood, since loo would be too high given {summed_out[0]!r}."
             ]
-        notes += ["probgen.posterior integrates it out."] * bool(own)
-        found = groups.collect(program, batcher_of(program), values, own)
+        notes += ["probgen.posterior integrates it out."] * bool(local_latents)
+        arviz_groups = groups.collect(program, batcher_of(program), values, local_latents)
         attrs: dict[str, Any] = {
             "inference_method": "mcmc",
             "log_likelihood_note": " ".join(notes),
-            "prior_note": found.prior_note,
+            "prior_note": arviz_groups.prior_note,
         }
         if log_q is not None:
-            log_p = enumerated.log_marginal(program, latents) if summed else found.log_joint
-            attrs |= {"inference_method": "variational", "pareto_k": _judge(log_p[0], log_q)}
-    labels.kept = found.kept
-    return container.build(labels, found.draws, stats | {"lp": found.log_joint}, attrs)
+            log_p = (
+                enumerated.log_marginal(program, latents) if summed_out else arviz_groups.log_joint
+            )
+            attrs |= {"inference_method": "variational", "pareto_k": _pareto_k(log_p[0], log_q)}
+    labels.observation_masks = arviz_groups.observation_masks
+    return container.build(
+        labels, arviz_groups.draws, stats | {"lp": arviz_groups.log_joint}, attrs
+    )
 
 
 def predict(
@@ -93,19 +101,22 @@ def predict(
     """
     if not hasattr(idata, "posterior"):
         raise ValueError("predict takes the model and then what posterior or to_arviz returned.")
-    known, shape = idata.posterior, torch.Size(idata.posterior.sizes[d] for d in ("chain", "draw"))
+    fitted = idata.posterior
+    shape = torch.Size(fitted.sizes[d] for d in ("chain", "draw"))
     with seeded_program(model, args, model_kwargs, seed) as program:
         given = {
-            site.name: _shaped(site, torch.tensor(_draws_first(known[site.name]))).flatten(0, 1)
+            site.name: _to_site_shape(site, torch.tensor(_draws_first(fitted[site.name]))).flatten(
+                0, 1
+            )
             for site in program.of("latent")
-            if site.name in known.data_vars
+            if site.name in fitted.data_vars
         }
-        if not set(program.sites) & set(known.data_vars):
+        if not set(program.sites) & set(fitted.data_vars):
             raise ValueError("No site of this model is in idata.posterior. Pass its own.")
         labels = container.Labels(program, coords, dims)
         kinds = ("latent", "deterministic", "observed")
-        found = simulate(program, batcher_of(program), given, shape.numel(), kinds)
-    new = {name: v.unflatten(0, shape) for name, v in found.items() if name not in given}
+        simulated = simulate(program, batcher_of(program), given, shape.numel(), kinds)
+    new = {name: v.unflatten(0, shape) for name, v in simulated.items() if name not in given}
     if not new:
         raise ValueError("Every site of the model is in idata.posterior: none is left to predict.")
     return container.build(labels, {"posterior_predictive": new}, {}, {})
@@ -115,7 +126,7 @@ def _draws_first(variable: Any) -> np.ndarray:
     return np.ascontiguousarray(variable.transpose("chain", "draw", ...))
 
 
-def _of_mcmc(mcmc: MCMC) -> tuple[Values, Values]:
+def _mcmc_draws(mcmc: MCMC) -> tuple[Values, Values]:
     if mcmc._samples is None:
         raise ValueError("This MCMC has not run yet. Call its run method first.")
     latents = mcmc.get_samples(group_by_chain=True)
@@ -125,21 +136,21 @@ def _of_mcmc(mcmc: MCMC) -> tuple[Values, Values]:
     return latents, {"diverging": diverging}
 
 
-def _of_guide(program: Program, guide: Callable[[], Any], draws: int) -> tuple[Values, Tensor]:
+def _guide_draws(program: Program, guide: Callable[[], Any], draws: int) -> tuple[Values, Tensor]:
     """Return one chain of a guide's sites, and its log density at each draw."""
     # A Messenger guide runs the model, so its trace has the observations too.
     others = {site.name for site in program.of("observed", "factor", "deterministic")}
-    found, log_q = [], []
+    samples, log_q = [], []
     with torch.no_grad(), poutine.block():
         for _ in range(check_int("draws", draws, 25)):
             trace = poutine.util.prune_subsample_sites(poutine.trace(guide).get_trace())
-            found.append({name: site["value"] for name, site in trace.iter_stochastic_nodes()})
+            samples.append({name: site["value"] for name, site in trace.iter_stochastic_nodes()})
             log_q.append(float(trace.log_prob_sum(lambda name, _: name not in others)))
-    latents = {name: torch.stack([one[name] for one in found])[None] for name in found[0]}  # type: ignore[misc]
+    latents = {name: torch.stack([sample[name] for sample in samples])[None] for name in samples[0]}  # type: ignore[misc]
     return latents, torch.tensor(log_q, dtype=torch.float64)
 
 
-def _matched(program: Program, latents: Values) -> tuple[Values, list[str]]:
+def _match_latents(program: Program, latents: Values) -> tuple[Values, list[str]]:
     """Return the draws of the model's latents, and the names of those that were enumerated."""
     sites = program.of("latent")
     if not sites:
@@ -151,11 +162,15 @@ def _matched(program: Program, latents: Values) -> tuple[Values, list[str]]:
                 f"The fit has no draws of the latent site {site.name!r}. Pass the model and the "
                 "arguments that were fitted."
             )
-    given = {site.name: _shaped(site, latents[site.name]) for site in sites if site.name in latents}
+    given = {
+        site.name: _to_site_shape(site, latents[site.name])
+        for site in sites
+        if site.name in latents
+    }
     return given, [site.name for site in missing]
 
 
-def _shaped(site: Site, draws: Tensor) -> Tensor:
+def _to_site_shape(site: Site, draws: Tensor) -> Tensor:
     """Give draws (chains, draws, ...) the site's own shape, with Pyro's dims of length 1."""
     if [n for n in draws.shape[2:] if n > 1] != [n for n in site.value.shape if n > 1]:
         raise ValueError(
@@ -171,7 +186,7 @@ def _shaped(site: Site, draws: Tensor) -> Tensor:
     return draws.reshape(draws.shape[:2] + site.value.shape).to(site.value.device, dtype)
 
 
-def _judge(log_p: Tensor, log_q: Tensor) -> float:
+def _pareto_k(log_p: Tensor, log_q: Tensor) -> float:
     """Return the Pareto k of a guide's importance weights, with a warning if it is bad."""
     log_p = log_p.cpu().nan_to_num(-math.inf)
     k = float(summary((log_p - log_q)[:, None], torch.float64)["pareto_k"])

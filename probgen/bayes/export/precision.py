@@ -9,10 +9,10 @@ from probgen.bayes.model.batching import Batcher, Function
 from probgen.bayes.model.tape import Values
 
 MAX_ROWS = 256  # Of the draws from which the precision is chosen.
-MAX_ROUNDING = 1e-3  # As a share of a cell's spread.
+MAX_ROUNDING = 1e-3  # Relative to the mean absolute difference between a cell's draws.
 
 
-def stored(
+def map_downcast(
     batcher: Batcher,
     function: Function,
     rows: Values,
@@ -23,25 +23,27 @@ def stored(
     """Map a function over rows. A result gets the dtype that goes with its name, if it fits."""
     n = len(next(iter(rows.values())))
 
-    def every(stride: int, dtypes: Mapping[str, torch.dtype] | None = None) -> Values:
-        some = {name: v[::stride] for name, v in rows.items()}
-        return batcher(function, some, random=random, dtypes=dtypes)
+    def evaluate(stride: int, dtypes: Mapping[str, torch.dtype] | None = None) -> Values:
+        thinned = {name: v[::stride] for name, v in rows.items()}
+        return batcher(function, thinned, random=random, dtypes=dtypes)
 
     stride = 1 if n <= 8 * batcher.chunk else n // min(MAX_ROWS, max(32, batcher.chunk)) + 1
-    found = every(stride)
-    chosen = {name: _precision(v, dtypes.get(name, v.dtype)) for name, v in found.items()}
+    pilot = evaluate(stride)
+    chosen = {name: _precision(v, dtypes.get(name, v.dtype)) for name, v in pilot.items()}
     return (
-        every(1, chosen) if stride > 1 else {name: v.to(chosen[name]) for name, v in found.items()}
+        evaluate(1, chosen)
+        if stride > 1
+        else {name: v.to(chosen[name]) for name, v in pilot.items()}
     )
 
 
-def _precision(draws: Tensor, usual: torch.dtype) -> torch.dtype:
-    if not draws.is_floating_point() or not usual.is_floating_point or not draws.numel():
+def _precision(draws: Tensor, preferred: torch.dtype) -> torch.dtype:
+    if not draws.is_floating_point() or not preferred.is_floating_point or not draws.numel():
         return draws.dtype
-    if usual == draws.dtype:
-        return usual
-    narrow, spread = draws.to(usual), (draws - draws.roll(1, 0)).abs().nan_to_num(0).mean(0)
-    lost = ((narrow - draws).abs() > MAX_ROUNDING * spread) & (spread > 0)
+    if preferred == draws.dtype:
+        return preferred
+    narrow, scale = draws.to(preferred), (draws - draws.roll(1, 0)).abs().nan_to_num(0).mean(0)
+    lost = ((narrow - draws).abs() > MAX_ROUNDING * scale) & (scale > 0)
     # A value that rounds to an end of its support may have no density there.
     lost |= ((narrow == 0) & (draws != 0)) | (narrow.isinf() & draws.isfinite())
-    return draws.dtype if lost.any() else usual
+    return draws.dtype if lost.any() else preferred

@@ -1,10 +1,10 @@
-"""Drawing a model's sites forwards: from its prior, or given draws of its latents."""
+"""Ancestral sampling of a model's sites: from its prior, or given draws of its latents."""
 
 import torch
 from torch import Tensor
 
-from probgen.bayes.export.precision import stored
-from probgen.bayes.model.batching import Batcher, blank
+from probgen.bayes.export.precision import map_downcast
+from probgen.bayes.model.batching import Batcher, dummy_input
 from probgen.bayes.model.program import Program
 from probgen.bayes.model.rewrites import rewritten
 from probgen.bayes.model.sites import Site
@@ -21,13 +21,16 @@ def batcher_of(program: Program) -> Batcher:
         s.name: torch.stack([run[s.name].value for run in runs]) for s in program.of("latent")
     }
 
-    def one(row: Values) -> Values:
+    def per_draw(row: Values) -> Values:
         sites = program.run(lambda site: row.get(site.name))
-        return {n: s.value if s.kind == "deterministic" else s.cells() for n, s in sites.items()}
+        return {
+            n: s.value if s.kind == "deterministic" else s.cell_log_probs()
+            for n, s in sites.items()
+        }
 
     batcher, cells = Batcher(), sum(site.value.numel() for site in program.sites.values())
     with torch.no_grad():
-        batcher.choose(one, values | blank(2))
+        batcher.choose(per_draw, values | dummy_input(2))
     batcher.chunk = max(1, min(MAX_CHUNK, MAX_CELLS // (1 + cells)))
     return batcher
 
@@ -49,14 +52,16 @@ def simulate(
     drawable = {site.name for site in program.of("observed") if _can_draw(site)}
     names = [s.name for s in program.of(*kinds) if s.kind != "observed" or s.name in drawable]
 
-    def one(row: Values) -> Values:
+    def per_draw(row: Values) -> Values:
         sites = program.run(lambda s: _replicate(s) if s.name in drawable else row.get(s.name))
-        found = {name: sites[name].value for name in names}
-        return found | {f"/{name}": sites[name].cells().sum() for name in drawable if scored}
+        values = {name: sites[name].value for name in names}
+        return values | {
+            f"/{name}": sites[name].cell_log_probs().sum() for name in drawable if scored
+        }
 
     if not names:
         return {}
-    return stored(batcher, one, given | blank(n), program.dtypes, random=True)
+    return map_downcast(batcher, per_draw, given | dummy_input(n), program.dtypes, random=True)
 
 
 def why_no_prior_draws(program: Program) -> str:
@@ -70,9 +75,9 @@ def why_no_prior_draws(program: Program) -> str:
 
 
 def _replicate(site: Site) -> Tensor:
-    law, shape = site.base, site.cell_shape
-    with site.named():
-        return (law if shape == law.batch_shape else law.expand(shape)).sample()
+    dist, shape = site.base, site.cell_shape
+    with site.naming_errors():
+        return (dist if shape == dist.batch_shape else dist.expand(shape)).sample()
 
 
 def _can_draw(site: Site) -> bool:

@@ -1,1 +1,1 @@
-"""Markov kernels: pure steps from a batch of states to the next, which keep the target."""
+"""Markov kernels: pure steps from a batch of states to the next, leaving the target invariant."""

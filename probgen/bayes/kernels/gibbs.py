@@ -1,4 +1,4 @@
-"""Metropolis-within-Gibbs for the discrete latents that are too entangled to sum out."""
+"""Metropolis-within-Gibbs for the discrete latents that are too dependent to enumerate."""
 
 from collections.abc import Callable
 
@@ -15,36 +15,36 @@ def sweep(
     codes: Tensor,
     colours: list[Groups],
     levels: Tensor,
-    reach: Tensor,
+    scales: Tensor,
 ) -> Tensor:
-    """Update each code once. Those of one colour share no term, and are updated together.
+    """Update each code once. Those of one colour are conditionally independent, so go together.
 
     Args:
         terms: Maps codes, shape (walkers, cells), to the terms of the log density.
         levels: How many values each cell can take, or 0 for any count.
-        reach: The typical length of a step of each cell.
+        scales: The scale of each cell's random-walk proposal.
     """
 
     def finite(codes: Tensor) -> Tensor:
         return terms(codes).nan_to_num(IMPOSSIBLE, IMPOSSIBLE, IMPOSSIBLE)
 
-    proposed, now = _propose(codes, levels, reach), finite(codes)
+    proposed, current = _propose(codes, levels, scales), finite(codes)
     for colour in colours:
         new = finite(torch.where(colour.members >= 0, proposed, codes))
-        ratio = (colour.sum(new) - colour.sum(now))[:, 1:]
-        accept = torch.rand_like(ratio).log() < ratio
-        accept = torch.cat([accept, accept.new_zeros(len(accept), 1)], 1)  # For the place -1.
+        log_ratio = (colour.sum(new) - colour.sum(current))[:, 1:]
+        accept = torch.rand_like(log_ratio).log() < log_ratio
+        accept = torch.cat([accept, accept.new_zeros(len(accept), 1)], 1)  # For the index -1.
         codes = torch.where(accept[:, colour.members], proposed, codes)
-        now = torch.where(accept[:, colour.owners], new, now)
-    if changed(now, finite(codes)).any():
+        current = torch.where(accept[:, colour.owners], new, current)
+    if changed(current, finite(codes)).any():
         raise StructureError
     return codes
 
 
-def _propose(codes: Tensor, levels: Tensor, reach: Tensor) -> Tensor:
-    """Return a symmetric proposal: a step up or down, any other value, or now and then none."""
+def _propose(codes: Tensor, levels: Tensor, scales: Tensor) -> Tensor:
+    """Return a symmetric proposal: a random-walk step, a uniform other value, or rarely no move."""
     kind, noise = torch.rand_like(codes), torch.randn_like(codes)
-    steps = noise.sign() * (1 + (reach * noise.abs()).floor())
+    steps = noise.sign() * (1 + (scales * noise.abs()).floor())
     anywhere = 1 + (torch.rand_like(codes) * (levels - 1)).floor()
     steps = torch.where((levels > 0) & (kind > 0.55), anywhere, steps * (kind > 0.1))
     steps = torch.where(levels == 2, kind > 0.1, steps)

@@ -1,4 +1,4 @@
-"""Hamiltonian Monte Carlo, for whole points or for each group by itself."""
+"""Hamiltonian Monte Carlo, jointly or for each group given the shared latents."""
 
 from typing import NamedTuple
 
@@ -6,17 +6,17 @@ import torch
 from torch import Tensor
 
 from probgen.bayes.kernels.metric import Metric
-from probgen.bayes.kernels.state import Density, State, by_cell, gain, metropolis
+from probgen.bayes.kernels.state import Density, State, by_cell, log_density_ratio, metropolis
 
 MAX_ENERGY_ERROR = 1000.0  # As in Stan.
 
 
 class Info(NamedTuple):
-    """All have shape (walkers, groups), or (walkers, 1)."""
+    """Diagnostics of one transition. All have shape (walkers, groups), or (walkers, 1)."""
 
     acceptance: Tensor
     diverging: Tensor
-    blocked: Tensor  # The trajectory was stable, but ended where there is no density.
+    out_of_support: Tensor  # The trajectory was stable, but ended at zero or undefined density.
 
 
 def hmc(
@@ -25,27 +25,27 @@ def hmc(
     metric: Metric,
     step: Tensor,
     leapfrogs: int,
-    start: int | None = None,
+    group_start: int | None = None,
 ) -> tuple[State, Info]:
     """Follow one trajectory from each point, and accept or reject its end.
 
     Args:
-        step: Shape (walkers, 1), or with `start`, (walkers, groups).
-        start: Where the groups begin in u. The shared latents then stay as they are. Given those,
-            the groups are independent, so each has its own step size and its own verdict. The
-            metric must not mix them.
+        step: The step size, shape (walkers, 1), or with `group_start`, (walkers, groups).
+        group_start: Where the groups begin in u. The shared latents are then held fixed. Given
+            those, the groups are independent, so each has its own step size and its own
+            accept/reject step. The metric must be block-diagonal in them.
     """
     if state.gradient is None:
         state = density.state(state.u, state.codes, gradient=True)
-    first = torch.randn_like(state.u)
-    size = step if start is None else by_cell(step, start, first.shape[1])
-    new, momentum = leapfrog(density, state, first, metric, size, leapfrogs)
-    kinetic = (momentum.square() - first.square())[:, start:].view(*step.shape, -1).sum(2) / 2
-    change = gain(state, new, start is not None)
-    blocked = ~change.isfinite() & (kinetic < MAX_ENERGY_ERROR)
-    diverging = ~(kinetic - change < MAX_ENERGY_ERROR) & ~blocked
-    state, acceptance = metropolis(state, new, change - kinetic, start)
-    return state, Info(acceptance, diverging, blocked)
+    r0 = torch.randn_like(state.u)  # The momentum.
+    step_size = step if group_start is None else by_cell(step, group_start, r0.shape[1])
+    new, r = leapfrog(density, state, r0, metric, step_size, leapfrogs)
+    kinetic = (r.square() - r0.square())[:, group_start:].view(*step.shape, -1).sum(2) / 2
+    log_ratio = log_density_ratio(state, new, group_start is not None)
+    out_of_support = ~log_ratio.isfinite() & (kinetic < MAX_ENERGY_ERROR)
+    diverging = ~(kinetic - log_ratio < MAX_ENERGY_ERROR) & ~out_of_support
+    state, acceptance = metropolis(state, new, log_ratio - kinetic, group_start)
+    return state, Info(acceptance, diverging, out_of_support)
 
 
 def leapfrog(

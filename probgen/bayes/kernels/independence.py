@@ -1,35 +1,42 @@
-"""Metropolis steps that need no gradient, from proposals fitted to earlier draws."""
+"""Gradient-free Metropolis-Hastings steps, with proposals fitted to earlier draws."""
 
 import torch
 from torch import Tensor
 
 from probgen.bayes.kernels.metric import Metric
 from probgen.bayes.kernels.proposal import Proposal
-from probgen.bayes.kernels.state import Density, State, gain, metropolis
+from probgen.bayes.kernels.state import Density, State, log_density_ratio, metropolis
 
-FREEDOM = 6
+DF = 6
 
 
-def jump(
-    density: Density, state: State, proposal: Proposal, start: int | None = None
+def independence_step(
+    density: Density, state: State, proposal: Proposal, group_start: int | None = None
 ) -> tuple[State, Tensor]:
-    """Propose independent draws, which can cross between modes: whole, or a group at a time."""
+    """Take an independence sampler's step, which can cross between modes: jointly, or by group."""
     drawn = proposal.sample(len(state.u))
-    u = torch.cat([state.u[:, : start or 0], drawn.flatten(1)], 1)
+    u = torch.cat([state.u[:, : group_start or 0], drawn.flatten(1)], 1)
     new = density.state(u, state.codes)
-    back = proposal.log_prob(state.u[:, start:].reshape(drawn.shape)) - proposal.log_prob(drawn)
-    return metropolis(state, new, gain(state, new, start is not None) + back, start)
+    log_hastings = proposal.log_prob(
+        state.u[:, group_start:].reshape(drawn.shape)
+    ) - proposal.log_prob(drawn)
+    return metropolis(
+        state,
+        new,
+        log_density_ratio(state, new, group_start is not None) + log_hastings,
+        group_start,
+    )
 
 
 def crank_nicolson(
-    density: Density, state: State, centre: Tensor, root: Metric, step: Tensor
+    density: Density, state: State, centre: Tensor, metric: Metric, step: Tensor
 ) -> tuple[State, Tensor]:
-    """Propose steps that preserve a Student t (Kamatani, 2018). Their size is from 0 to 1."""
-    z = root.inverse(state.u - centre)
-    power = (z.shape[1] + FREEDOM) / 2
-    radius = FREEDOM + z.square().sum(1, keepdim=True)
-    width = torch.distributions.Gamma(power, radius / 2, False).sample().rsqrt()
-    z = (1 - step**2).sqrt() * z + step * width * torch.randn_like(z)
-    new = density.state(centre + root.times(z), state.codes)
-    back = power * ((FREEDOM + z.square().sum(1, keepdim=True)) / radius).log()
-    return metropolis(state, new, gain(state, new, False) + back, None)
+    """Take a pCN step that is reversible for a Student t (Kamatani, 2018), of size 0 to 1."""
+    z = metric.inverse(state.u - centre)
+    power = (z.shape[1] + DF) / 2
+    radius = DF + z.square().sum(1, keepdim=True)
+    scale = torch.distributions.Gamma(power, radius / 2, False).sample().rsqrt()
+    z = (1 - step**2).sqrt() * z + step * scale * torch.randn_like(z)
+    new = density.state(centre + metric.times(z), state.codes)
+    log_hastings = power * ((DF + z.square().sum(1, keepdim=True)) / radius).log()
+    return metropolis(state, new, log_density_ratio(state, new, False) + log_hastings, None)

@@ -1,10 +1,9 @@
-"""A linear map that whitens a posterior: a scale for each latent, a block for each group, and a
-stretch along a few axes.
+"""HMC's metric, as a linear map that whitens a posterior: diagonal, block-diagonal and low-rank.
 
-Each is fitted so that points and gradients get the same covariance (Seyboldt et al.'s choice for
-nutpie). For a Gaussian that is its covariance, from only a few points for each dimension, since the
-sampling errors of the two cancel. Otherwise it lies between the width of the whole posterior
-and that of its narrow places.
+Each factor is fitted so that draws and gradients get the same covariance (Seyboldt et al.'s choice
+for nutpie). For a Gaussian that recovers its covariance from only a few draws per dimension, since
+the sampling errors of the two cancel. Otherwise it lies between the posterior's marginal scale and
+the local scale of its regions of high curvature.
 """
 
 import math
@@ -15,7 +14,7 @@ from torch import Tensor
 
 MAX_ROWS = 2048
 MAX_RANK = 128
-MAX_DENSE = 128  # Up to this size, the map is multiplied out.
+MAX_DENSE = 128  # Up to this size, the map is stored as a dense matrix.
 ROWS_PER_AXIS = 4
 
 
@@ -74,81 +73,81 @@ def fit(z: Tensor, g: Tensor, groups: tuple[int, int] | None = None) -> Metric:
         groups: The number and the size of the groups at the end of a point.
     """
     z, g = _thinned(z), _thinned(g)
-    width = _rms(z)
-    scale = (width / _rms(g).maximum(0.01 / width)).sqrt()
+    sd = _rms(z)
+    scale = (sd / _rms(g).maximum(0.01 / sd)).sqrt()
     z, g, blocks = z / scale, g * scale, None
-    # Each is now as large as the other. Small moves say as much about curvature as large ones.
+    # z and g now have equal scales. Normalise them, as small moves show the curvature equally well.
     unit = _rms(z).median().clamp(max=1)
     z, g = z / unit, g / unit
     if groups is not None and 1 < groups[1] <= len(z) / ROWS_PER_AXIS:
         local = [v[:, -math.prod(groups) :].view(len(z), *groups).transpose(0, 1) for v in (z, g)]
-        blocks = _power(_matched(*local), 0.5)
+        blocks = _matrix_power(_geometric_mean(*local), 0.5)
         z, g = _by_block(blocks.inverse(), z), _by_block(blocks, g)
     basis = _basis(z, g, z.shape[1] - math.prod(groups) if groups else 0)
-    variances, axes = torch.linalg.eigh(_matched(z @ basis, g @ basis))
+    variances, axes = torch.linalg.eigh(_geometric_mean(z @ basis, g @ basis))
     return Metric(scale, blocks, basis @ axes, variances.clamp(min=1e-14).sqrt())
 
 
-def spread(z: Tensor) -> Metric:
-    """Return a root of the covariance of centred points, where there are no gradients."""
+def fit_covariance(z: Tensor) -> Metric:
+    """Return a square root of the covariance of centred points, for use without gradients."""
     z = _thinned(z)
     scale = _rms(z)
     z = z / scale
-    basis = _identity(z) if _suffice(z) else _leading(z, 0.0)
-    variances, axes = torch.linalg.eigh(_moments(z @ basis))
+    basis = _identity(z) if _enough_for_dense(z) else _principal_components(z, 0.0)
+    variances, axes = torch.linalg.eigh(_covariance(z @ basis))
     return Metric(scale, None, basis @ axes, variances.sqrt())
 
 
 def centred(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Return rows less their mean, and the mean, after drawing far outliers in."""
+    """Return rows less their mean, and the mean, after winsorising far outliers."""
     rows = _thinned(rows)
-    middle = rows.median(0).values
-    z = rows - middle
-    # A column that has collapsed to a point gets a little spread.
-    z = torch.where((z == 0).all(0), 1e-4 * (1 + middle.abs()) * torch.randn_like(z), z)
-    typical = z.abs().kthvalue(math.ceil(0.9 * len(z)), 0).values.clamp(min=1e-300)
-    # Whole rows, so that they stay on any thin ridge that they lie on.
-    z = z / ((z / typical).abs().amax(1, keepdim=True) / 4).clamp(min=1)
-    return z - z.mean(0), middle + z.mean(0)
+    median = rows.median(0).values
+    z = rows - median
+    # A column that has collapsed to a point gets a little jitter.
+    z = torch.where((z == 0).all(0), 1e-4 * (1 + median.abs()) * torch.randn_like(z), z)
+    q90 = z.abs().kthvalue(math.ceil(0.9 * len(z)), 0).values.clamp(min=1e-300)
+    # Whole rows are scaled, so that they stay on any thin ridge that they lie on.
+    z = z / ((z / q90).abs().amax(1, keepdim=True) / 4).clamp(min=1)
+    return z - z.mean(0), median + z.mean(0)
 
 
 def _basis(z: Tensor, g: Tensor, shared: int) -> Tensor:
-    """Return the directions that are not yet white.
+    """Return an orthonormal basis of the directions that are not yet whitened.
 
-    Were all white, the gradient would be minus the point. So these are the directions of their sum.
+    For a standard normal g = -z, so these are the principal components of z + g.
     """
-    if _suffice(z):
+    if _enough_for_dense(z):
         return _identity(z)
-    found = _leading(z + g, 0.25)
+    directions = _principal_components(z + g, 0.25)
     if 0 < shared <= min(MAX_RANK, len(z) / (2 * ROWS_PER_AXIS)):
-        found = torch.cat([torch.eye(z.shape[1], shared).to(z), found], 1)
-    return torch.linalg.qr(found).Q
+        directions = torch.cat([torch.eye(z.shape[1], shared).to(z), directions], 1)
+    return torch.linalg.qr(directions).Q
 
 
-def _suffice(z: Tensor) -> bool:
+def _enough_for_dense(z: Tensor) -> bool:
     """Whether there are enough different points to estimate every axis."""
     return z.shape[1] <= min(MAX_RANK, len(z[:, 0].unique()) / ROWS_PER_AXIS)
 
 
-def _leading(rows: Tensor, least: float) -> Tensor:
-    """Return the directions in which rows vary more than `least`, and more than by chance."""
+def _principal_components(rows: Tensor, min_variance: float) -> Tensor:
+    """Return the principal components with variance above `min_variance` and the noise level."""
     n, dim = rows.shape
-    squares, vectors = torch.linalg.eigh(rows @ rows.T if n < dim else rows.T @ rows)
-    # The edge of the Marchenko-Pastur law, and a margin for rows that are alike.
-    usual = squares[squares >= 1e-9 * squares[-1]].median()
-    edge = 1.5 * (1 + math.sqrt(min(n, dim) / max(n, dim))) ** 2 * usual
-    kept = vectors[:, squares > edge.clamp(min=least * n)]
+    eigenvalues, vectors = torch.linalg.eigh(rows @ rows.T if n < dim else rows.T @ rows)
+    # The edge of the Marchenko-Pastur law, and a margin for autocorrelated rows.
+    median = eigenvalues[eigenvalues >= 1e-9 * eigenvalues[-1]].median()
+    edge = 1.5 * (1 + math.sqrt(min(n, dim) / max(n, dim))) ** 2 * median
+    kept = vectors[:, eigenvalues > edge.clamp(min=min_variance * n)]
     kept = kept[:, -min(MAX_RANK, n // ROWS_PER_AXIS + 1) :]
     return torch.linalg.qr(rows.T @ kept).Q if n < dim else kept
 
 
-def _matched(z: Tensor, g: Tensor) -> Tensor:
-    """Return the S for which S cov(g) S = cov(z)."""
-    of_points = _moments(z)
+def _geometric_mean(z: Tensor, g: Tensor) -> Tensor:
+    """Return the S for which S cov(g) S = cov(z): the geometric mean of cov(z) and cov(g)^-1."""
+    cov_z = _covariance(z)
     # Where the gradient hardly varies, this keeps S within a hundred times cov(z).
-    of_gradients = _moments(g) + 1e-4 * _power(of_points, -1)
-    root, inverse = _power(of_gradients, 0.5), _power(of_gradients, -0.5)
-    return inverse @ _power(root @ of_points @ root, 0.5) @ inverse
+    cov_g = _covariance(g) + 1e-4 * _matrix_power(cov_z, -1)
+    root, inverse = _matrix_power(cov_g, 0.5), _matrix_power(cov_g, -0.5)
+    return inverse @ _matrix_power(root @ cov_z @ root, 0.5) @ inverse
 
 
 def _by_block(blocks: Tensor | None, v: Tensor) -> Tensor:
@@ -171,10 +170,10 @@ def _identity(z: Tensor) -> Tensor:
     return torch.eye(z.shape[-1]).to(z)
 
 
-def _moments(rows: Tensor) -> Tensor:
+def _covariance(rows: Tensor) -> Tensor:
     return rows.mT @ rows / rows.shape[-2] + 1e-8 * _identity(rows)
 
 
-def _power(matrix: Tensor, power: float) -> Tensor:
+def _matrix_power(matrix: Tensor, power: float) -> Tensor:
     values, axes = torch.linalg.eigh(matrix)
     return axes * values.clamp(min=1e-16)[..., None, :] ** power @ axes.mT

@@ -1,4 +1,4 @@
-"""Gaussian mixtures fitted to draws, one for each group, as proposals for jumps and weights."""
+"""Gaussian mixtures fitted to draws, one per group, as Metropolis and importance proposals."""
 
 import math
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from probgen.runtime.chunks import pieces
 MAX_ROWS = 3000
 MAX_CELLS = 1 << 19  # In the work on one chunk of groups.
 ITERATIONS = 10
-MIN_WEIGHT = 0.02  # Of the wide components, which keep importance weights bounded.
+MIN_WEIGHT = 0.02  # Of the defensive components, which keep importance weights bounded.
 SOBOL_BITS = 30
 
 
@@ -22,58 +22,62 @@ class Proposal:
 
     Args:
         log_weights: Shape (groups, K).
-        means, roots: Shapes (groups, K, d) and (groups, K, d, d); a root is a Cholesky factor.
+        means, scale_trils: Shapes (groups, K, d) and (groups, K, d, d), as Cholesky factors.
     """
 
-    def __init__(self, log_weights: Tensor, means: Tensor, roots: Tensor) -> None:
-        self.log_weights, self.means, self.roots = log_weights, means[..., None], roots
+    def __init__(self, log_weights: Tensor, means: Tensor, scale_trils: Tensor) -> None:
+        self.log_weights, self.means, self.scale_trils = log_weights, means[..., None], scale_trils
         identity = torch.eye(means.shape[-1]).to(means)
-        inverse = torch.linalg.solve_triangular(roots, identity.expand_as(roots), upper=False)
+        inverse = torch.linalg.solve_triangular(
+            scale_trils, identity.expand_as(scale_trils), upper=False
+        )
         self._inverse, self._shift = inverse.flatten(1, 2), -(inverse @ self.means).flatten(1, 2)
-        volume = (roots.diagonal(0, -2, -1).log() + LOG_ROOT_2PI).sum(-1)
-        self._heights = (log_weights - volume)[..., None]
+        log_normaliser = (scale_trils.diagonal(0, -2, -1).log() + LOG_ROOT_2PI).sum(-1)
+        self._log_coefficients = (log_weights - log_normaliser)[..., None]
 
     def log_prob(self, z: Tensor) -> Tensor:
-        found = []
-        for some in self._chunks(len(z)):
-            joint = self.log_joint(z[:, some].permute(1, 2, 0), some)
+        log_probs = []
+        for chunk in self._chunks(len(z)):
+            joint = self.log_joint(z[:, chunk].permute(1, 2, 0), chunk)
             top = joint.amax(1, keepdim=True)
-            found.append(joint.sub_(top).clamp_(min=-50).exp_().sum(1).log_() + top[:, 0])
-        return torch.cat(found).T
+            log_probs.append(joint.sub_(top).clamp_(min=-50).exp_().sum(1).log_() + top[:, 0])
+        return torch.cat(log_probs).T
 
     def log_joint(self, columns: Tensor, groups: slice = slice(None)) -> Tensor:
         """Map points as columns, (groups, d, n), to each component's weighted log density."""
         white = torch.baddbmm(self._shift[groups], self._inverse[groups], columns)
         squares = white.unflatten(1, self.means.shape[1:3]).square_().sum(2)
-        return squares.mul_(-0.5).add_(self._heights[groups])
+        return squares.mul_(-0.5).add_(self._log_coefficients[groups])
 
     def sample(self, n: int, *, stratified: bool = False) -> Tensor:
-        """Draw n points. Stratified, they are randomly shifted Sobol points, each with this law."""
+        """Draw n points. `stratified` is randomised quasi-Monte Carlo, by shifted Sobol points."""
         (groups, _, dim, _), device = self.means.shape, self.means.device
         if stratified and dim < torch.quasirandom.SobolEngine.MAXDIM:
             shift = torch.randint(1 << SOBOL_BITS, (groups, dim + 1, 1), device=device)
-            cube = (_sobol(n, dim + 1).to(device) ^ shift).double().add_(0.5).div_(1 << SOBOL_BITS)
+            uniforms = (
+                (_sobol(n, dim + 1).to(device) ^ shift).double().add_(0.5).div_(1 << SOBOL_BITS)
+            )
         else:
-            cube = torch.rand(groups, dim + 1, n, dtype=torch.float64, device=device)
-        edges, found = self.log_weights.exp().cumsum(1)[:, :-1, None], []
-        for some in self._chunks(n):
-            component = (cube[some, -1:] > edges[some]).sum(1)[:, None, None]
-            noise = torch.special.ndtri(cube[some, :-1].clamp(min=1e-300))
-            means, roots = (v[some].flatten(1, 2) for v in (self.means, self.roots))
-            each = torch.baddbmm(means, roots, noise).unflatten(1, (-1, dim))
-            found.append(each.gather(1, component.expand(-1, 1, dim, n))[:, 0])
-        return torch.cat(found).permute(2, 0, 1)
+            uniforms = torch.rand(groups, dim + 1, n, dtype=torch.float64, device=device)
+        edges, samples = self.log_weights.exp().cumsum(1)[:, :-1, None], []
+        for chunk in self._chunks(n):
+            component = (uniforms[chunk, -1:] > edges[chunk]).sum(1)[:, None, None]
+            noise = torch.special.ndtri(uniforms[chunk, :-1].clamp(min=1e-300))
+            means, scale_trils = (v[chunk].flatten(1, 2) for v in (self.means, self.scale_trils))
+            by_component = torch.baddbmm(means, scale_trils, noise).unflatten(1, (-1, dim))
+            samples.append(by_component.gather(1, component.expand(-1, 1, dim, n))[:, 0])
+        return torch.cat(samples).permute(2, 0, 1)
 
     def _chunks(self, n: int) -> Iterator[slice]:
         return pieces(len(self.means), max(1, MAX_CELLS // (n * self.means[0].numel())))
 
 
-def fit(draws: Tensor, components: int, widen: float = 1.0) -> Proposal:
-    """Fit a proposal to draws of shape (n, groups, d), of which neighbours may be alike.
+def fit(draws: Tensor, components: int, inflation: float = 1.0) -> Proposal:
+    """Fit a proposal to draws of shape (n, groups, d), which may be autocorrelated.
 
-    It blends one Gaussian, a mixture fitted by EM, and two wide Gaussians: the group's own, and
-    that of all groups together, which finds modes that a group has not visited. The last third of
-    the draws, which the mixture has not seen, set the shares.
+    It combines one Gaussian, a mixture fitted by EM, and two wide defensive Gaussians: the group's
+    own, and one pooled over all groups, which covers modes that a group has not visited. The
+    weights are fitted to the last third of the draws, which EM has not seen.
     """
     draws = draws[:: math.ceil(len(draws) / MAX_ROWS)]
     n, groups, dim = draws.shape
@@ -83,33 +87,37 @@ def fit(draws: Tensor, components: int, widen: float = 1.0) -> Proposal:
     size = max(1, MAX_CELLS // (n * dim * max(1, components)))
     within, between = sds.square().mean(0), centres.var(0, correction=0)
     pooled = centres.mean(0), 1.3 * (within * (1 if groups > 1 else 9) + between).sqrt()
-    found = []
-    for some in pieces(groups, size):
-        centre, sd = centres[some, None], sds[some, None]
-        columns = ((draws[:, some] - centres[some]) / sds[some]).permute(1, 2, 0).contiguous()
-        common = (pooled[0] - centre) / sd, torch.diag_embed(pooled[1] / sd)
-        log_weights, means, roots = _blend(columns, components, common, widen)
-        found.append((log_weights, centre + sd * means, sd[..., None] * roots))
-    return Proposal(*map(torch.cat, zip(*found, strict=True)))
+    parameters = []
+    for chunk in pieces(groups, size):
+        centre, sd = centres[chunk, None], sds[chunk, None]
+        columns = ((draws[:, chunk] - centres[chunk]) / sds[chunk]).permute(1, 2, 0).contiguous()
+        defensive = (pooled[0] - centre) / sd, torch.diag_embed(pooled[1] / sd)
+        log_weights, means, scale_trils = _fit_standardised(
+            columns, components, defensive, inflation
+        )
+        parameters.append((log_weights, centre + sd * means, sd[..., None] * scale_trils))
+    return Proposal(*map(torch.cat, zip(*parameters, strict=True)))
 
 
-def _blend(columns: Tensor, components: int, common: tuple, widen: float) -> tuple[Tensor, ...]:
-    seen, unseen = columns.tensor_split([2 * columns.shape[2] // 3], 2)
-    _, mean, root = _maximise(columns, torch.ones_like(columns[:, :1]))
-    parts = [(mean, 2 * root), common, (mean, widen * root)]
+def _fit_standardised(
+    columns: Tensor, components: int, pooled: tuple, inflation: float
+) -> tuple[Tensor, ...]:
+    train, test = columns.tensor_split([2 * columns.shape[2] // 3], 2)
+    _, mean, scale_tril = _m_step(columns, torch.ones_like(columns[:, :1]))
+    gaussians = [(mean, 2 * scale_tril), pooled, (mean, inflation * scale_tril)]
     if components > 1:
-        _, means, roots = _em(seen.contiguous(), components)
-        parts.append((means, 1.05 * widen * roots))
-    means, roots = map(torch.cat, zip(*parts, strict=True), (1, 1), strict=True)
+        _, means, scale_trils = _em(train.contiguous(), components)
+        gaussians.append((means, 1.05 * inflation * scale_trils))
+    means, scale_trils = map(torch.cat, zip(*gaussians, strict=True), (1, 1), strict=True)
     log_weights = torch.zeros_like(means[..., 0])
-    densities = Proposal(log_weights, means, roots).log_joint(unseen).softmax(1)
+    densities = Proposal(log_weights, means, scale_trils).log_joint(test).softmax(1)
     weights = log_weights.softmax(1)
     for _ in range(2 * ITERATIONS):
         total = weights[:, None] @ densities
-        weights = weights * (densities @ total.reciprocal().mT)[..., 0] / unseen.shape[2]
+        weights = weights * (densities @ total.reciprocal().mT)[..., 0] / test.shape[2]
     weights[:, :2] += MIN_WEIGHT
     weights[:, 2:] += MIN_WEIGHT / 4
-    return weights.log().log_softmax(1), means, roots
+    return weights.log().log_softmax(1), means, scale_trils
 
 
 def _em(columns: Tensor, components: int) -> tuple[Tensor, ...]:
@@ -121,13 +129,13 @@ def _em(columns: Tensor, components: int) -> tuple[Tensor, ...]:
         distances.append((columns - columns.take_along_dim(seed, 2)).square().sum(1))
     responsibilities = (-10 * torch.stack(distances[1:], 1)).softmax(1)
     for _ in range(ITERATIONS):
-        joint = Proposal(*_maximise(columns, responsibilities)).log_joint(columns)
+        joint = Proposal(*_m_step(columns, responsibilities)).log_joint(columns)
         responsibilities = joint.softmax(1)
-    return _maximise(columns, responsibilities)
+    return _m_step(columns, responsibilities)
 
 
-def _maximise(columns: Tensor, responsibilities: Tensor) -> tuple[Tensor, ...]:
-    """Return weights, means and roots. Covariances are shrunk to the one within components."""
+def _m_step(columns: Tensor, responsibilities: Tensor) -> tuple[Tensor, ...]:
+    """EM's M-step: log weights, means and Cholesky factors, shrunk to the pooled covariance."""
     dim, n = columns.shape[1:]
     counts = responsibilities.sum(2, keepdim=True) + 1e-6
     means = responsibilities @ columns.mT / counts

@@ -1,4 +1,4 @@
-"""A batch of points with their log densities, and the Metropolis choice between two such."""
+"""A batch of points with their log densities, and the Metropolis accept/reject step."""
 
 import math
 from typing import NamedTuple, Protocol, Self
@@ -13,7 +13,7 @@ class State(NamedTuple):
     u: Tensor  # The continuous latents, unconstrained: the shared ones, then a group at a time.
     codes: Tensor  # The discrete latents that are not summed out.
     log_p: Tensor  # NaN where the model is undefined.
-    parts: Tensor  # Sums of terms that the density keeps apart, such as each group's.
+    term_sums: Tensor  # Partial sums of log_p: by group, or in SMC, reference and likelihood.
     gradient: Tensor | None = None
 
     def take(self, index: Tensor | slice) -> Self:
@@ -31,35 +31,37 @@ class Density(Protocol):
     def gradient(self, u: Tensor, codes: Tensor) -> Tensor: ...
 
 
-def gain(old: State, new: State, grouped: bool) -> Tensor:
-    """Return the change of the log density: a column for each group, or else a single one."""
-    return new.parts - old.parts if grouped else (new.log_p - old.log_p)[:, None]
+def log_density_ratio(old: State, new: State, grouped: bool) -> Tensor:
+    """Return log p(new) - log p(old): a column for each group, or else a single one."""
+    return new.term_sums - old.term_sums if grouped else (new.log_p - old.log_p)[:, None]
 
 
 def metropolis(
-    old: State, new: State, log_ratio: Tensor, start: int | None
+    old: State, new: State, log_ratio: Tensor, group_start: int | None
 ) -> tuple[State, Tensor]:
-    """Accept or reject, and return the chances of accepting too.
+    """Accept or reject, and return the acceptance probabilities too.
 
     Args:
-        log_ratio: Shape (walkers, groups), or (walkers, 1) to choose whole points.
-        start: Where the groups begin in u, or None.
+        log_ratio: Shape (walkers, groups), or (walkers, 1) for a joint step.
+        group_start: Where the groups begin in u, or None.
     """
-    chance = log_ratio.nan_to_num(-math.inf, -math.inf).clamp(max=0).exp()
-    accept = torch.rand_like(chance) < chance
-    parts = torch.where(accept, new.parts, old.parts)
-    if start is None:
+    acceptance = log_ratio.nan_to_num(-math.inf, -math.inf).clamp(max=0).exp()
+    accept = torch.rand_like(acceptance) < acceptance
+    term_sums = torch.where(accept, new.term_sums, old.term_sums)
+    if group_start is None:
         gradient = None
         if new.gradient is not None and old.gradient is not None:
             gradient = torch.where(accept, new.gradient, old.gradient)
         u, log_p = torch.where(accept, new.u, old.u), new.log_p.where(accept[:, 0], old.log_p)
-        return State(u, old.codes, log_p, parts, gradient), chance
-    u = torch.where(by_cell(accept, start, old.u.shape[1]), new.u, old.u)
-    return State(u, old.codes, old.log_p + (parts - old.parts).sum(1), parts), chance
+        return State(u, old.codes, log_p, term_sums, gradient), acceptance
+    u = torch.where(by_cell(accept, group_start, old.u.shape[1]), new.u, old.u)
+    return State(
+        u, old.codes, old.log_p + (term_sums - old.term_sums).sum(1), term_sums
+    ), acceptance
 
 
-def by_cell(of_groups: Tensor, start: int, dim: int) -> Tensor:
-    """Repeat each group's value for its places in u. The shared places get zero."""
-    walkers, groups = of_groups.shape
-    cells = of_groups[..., None].expand(-1, -1, (dim - start) // groups).flatten(1)
-    return torch.cat([cells.new_zeros(walkers, start), cells], 1)
+def by_cell(by_group: Tensor, group_start: int, dim: int) -> Tensor:
+    """Repeat each group's value for its coordinates of u. The shared coordinates get zero."""
+    walkers, groups = by_group.shape
+    cells = by_group[..., None].expand(-1, -1, (dim - group_start) // groups).flatten(1)
+    return torch.cat([cells.new_zeros(walkers, group_start), cells], 1)

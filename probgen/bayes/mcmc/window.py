@@ -1,4 +1,4 @@
-"""A stretch of the walkers' history, and what is learned from it."""
+"""An adaptation window: the walkers' recent states, and what is estimated from them."""
 
 import math
 from typing import NamedTuple, Self
@@ -22,7 +22,7 @@ class Window(NamedTuple):
     u: Tensor
     codes: Tensor
     log_p: Tensor
-    parts: Tensor
+    term_sums: Tensor
     gradient: Tensor
 
     @classmethod
@@ -46,23 +46,23 @@ class Window(NamedTuple):
         """Fit a metric to the moves of these walkers, each about its own mean; None if too few.
 
         Args:
-            balance: Give the walkers an equal say, however steep their surroundings are.
+            balance: Downweight walkers in regions of high curvature, so that none dominates.
         """
         z, g = (v[:, walkers] - v[:, walkers].mean(0) for v in (self.u, self.gradient))
         if int((self.u[1:, walkers] != self.u[:-1, walkers]).any(2).sum()) < 4:
             return None
         if balance:
-            weight = (z * g).abs().sum(2).mean(0).clamp(min=1e-300)
-            share = (weight.quantile(0.75) / weight).clamp(max=1).sqrt()[:, None]
-            z, g = z * share, g * share
+            magnitude = (z * g).abs().sum(2).mean(0).clamp(min=1e-300)
+            weight = (magnitude.quantile(0.75) / magnitude).clamp(max=1).sqrt()[:, None]
+            z, g = z * weight, g * weight
         z, g = (v.transpose(0, 1).flatten(0, 1) for v in (z, g))
         if not target.differentiable:
-            return metrics.spread(z)
+            return metrics.fit_covariance(z)
         groups = target.groups
         return metrics.fit(z, g, groups and (groups.count, groups.size))
 
     def stiffness(self, metric: Metric) -> Tensor:
-        """Return how fast each walker oscillates under a metric, shape (walkers, 1)."""
+        """Return each walker's frequency of oscillation under a metric, shape (walkers, 1)."""
         z, g = ((v - v.mean(0)).flatten(0, 1) for v in (self.u, self.gradient))
         norms = (
             v.square().sum(1).view(self.log_p.shape).sum(0)
@@ -71,11 +71,11 @@ class Window(NamedTuple):
         return torch.div(*norms)[:, None] ** 0.25
 
 
-def disagreement(u: Tensor, log_p: Tensor) -> float:
+def max_r_hat(u: Tensor, log_p: Tensor) -> float:
     """Return the largest R-hat between the walkers of (iterations, walkers, ...).
 
     Modes can lie apart along a direction in which no single latent shows it. So the first half of
-    the iterations finds the directions in which walkers differ most, and the second judges them.
+    the iterations finds the discriminants between the walkers, and the second gives their R-hat.
     """
     if min(log_p.shape) < 2:
         return 1.0
@@ -84,11 +84,11 @@ def disagreement(u: Tensor, log_p: Tensor) -> float:
         return worst
     first, second = (half - u[0].mean(0) for half in u.tensor_split(2))
     means = first.mean(0)
-    within = metrics.spread((first - means).flatten(0, 1))
+    within = metrics.fit_covariance((first - means).flatten(0, 1))
     axes = torch.linalg.svd(within.inverse(means - means.mean(0)), full_matrices=False).Vh
-    along = within.inverse(second.flatten(0, 1)) @ axes[:DIRECTIONS].T
+    projected = within.inverse(second.flatten(0, 1)) @ axes[:DIRECTIONS].T
     # Half the iterations would by chance show twice the excess.
-    return max(worst, math.sqrt((1 + _r_hat(along.unflatten(0, second.shape[:2])) ** 2) / 2))
+    return max(worst, math.sqrt((1 + _r_hat(projected.unflatten(0, second.shape[:2])) ** 2) / 2))
 
 
 def _r_hat(cells: Tensor) -> float:

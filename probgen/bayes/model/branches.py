@@ -11,7 +11,7 @@ _READS = {Tensor.__bool__, Tensor.__int__, Tensor.__index__, Tensor.item}
 
 
 class Fork(Exception):
-    """The draws part ways here. `branches` numbers the way that each takes, from 0."""
+    """The draws take different branches here. `branches` has each one's index, from 0."""
 
     def __init__(self, branches: Tensor) -> None:
         self.branches = branches
@@ -21,17 +21,17 @@ class Unanimous(TorchFunctionMode):
     """Reads a truth value or a whole number from a batch that agrees on it, or raises `Fork`."""
 
     def __init__(self) -> None:
-        self.start = _random_state()
+        self.rng_state = _random_state()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _READS and functorch.is_batchedtensor(args[0]) and args[0].numel() == 1:
             # To keep random numbers only when they agree would favour the likelier branch.
-            if not torch.equal(self.start, _random_state()):
+            if not torch.equal(self.rng_state, _random_state()):
                 raise RuntimeError("it branches after drawing random numbers")
-            each = functorch.get_unwrapped(args[0]).detach().flatten()
-            each = each != 0 if func is Tensor.__bool__ else each
-            if not functorch.is_batchedtensor(each) and (each == each.long()).all():
-                values, branches = each.unique(return_inverse=True)
+            per_draw = functorch.get_unwrapped(args[0]).detach().flatten()
+            per_draw = per_draw != 0 if func is Tensor.__bool__ else per_draw
+            if not functorch.is_batchedtensor(per_draw) and (per_draw == per_draw.long()).all():
+                values, branches = per_draw.unique(return_inverse=True)
                 if len(values) > 1:
                     raise Fork(branches)
                 return func(values[0])

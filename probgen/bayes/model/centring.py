@@ -1,8 +1,8 @@
-"""Automatic non-centring of latents whose prior scale is itself a latent.
+"""Automatic partial non-centring of latents whose prior scale is itself a latent.
 
 Such a latent x ~ N(loc, scale^2) makes a funnel where the data say little about it. Writing
 x = loc + scale * u removes that funnel, and makes another where the data say much. So the rest of
-the model is summarised, for each cell, by a quadratic
+the model is summarised, for each cell, by a Gaussian pseudo-likelihood, whose log is
 
     slope * (x - centre) - precision * (x - centre)^2 / 2,
 
@@ -41,7 +41,7 @@ class Affine(NamedTuple):
 
 def prior_scale(site: Site) -> Tensor | None:
     """Return the scale of a latent's prior, if it is of a family that has one."""
-    return None if site.flat or (found := _location_and_scale(site)) is None else found[1]
+    return None if site.flat or (loc_scale := _location_and_scale(site)) is None else loc_scale[1]
 
 
 def _location_and_scale(site: Site) -> tuple[Tensor, Tensor] | None:
@@ -50,24 +50,24 @@ def _location_and_scale(site: Site) -> tuple[Tensor, Tensor] | None:
         return base.loc, base._unbroadcasted_scale_tril
     if isinstance(base, Normal | StudentT | Cauchy | Laplace):
         return base.loc, unexpanded(base.scale)
-    law = log_gamma.unconstrained(base)
-    return None if law is None else law.laplace()
+    dist = log_gamma.unconstrained(base)
+    return None if dist is None else dist.laplace()
 
 
 def standardiser(site: Site, summary: Tensor) -> Affine:
     """Return the map from u to x, given the centre, slope and precision of each cell, stacked."""
-    (centre, slope, precision), found = summary, _location_and_scale(site)
-    assert found is not None
-    loc, scale = found
-    pull = slope + precision * (centre - loc)
+    (centre, slope, precision), loc_scale = summary, _location_and_scale(site)
+    assert loc_scale is not None
+    loc, scale = loc_scale
+    gradient_at_loc = slope + precision * (centre - loc)
     if not isinstance(untransformed(site.base)[0], MultivariateNormal):
         factor = scale * (1 + precision * scale.square()).rsqrt()
-        return Affine(loc + factor.square() * pull, factor, factor.log(), False)
+        return Affine(loc + factor.square() * gradient_at_loc, factor, factor.log(), False)
     identity = torch.eye(scale.shape[-1], device=scale.device)
-    root = torch.linalg.cholesky(identity + scale.mT @ (precision[..., None] * scale))
-    factor = solve_triangular(root, scale.mT, upper=False).mT
-    log_det = (scale.diagonal(0, -2, -1) / root.diagonal(0, -2, -1)).log().sum(-1)
-    return Affine(loc + _times(factor, _times(factor.mT, pull)), factor, log_det, True)
+    precision_tril = torch.linalg.cholesky(identity + scale.mT @ (precision[..., None] * scale))
+    factor = solve_triangular(precision_tril, scale.mT, upper=False).mT
+    log_det = (scale.diagonal(0, -2, -1) / precision_tril.diagonal(0, -2, -1)).log().sum(-1)
+    return Affine(loc + _times(factor, _times(factor.mT, gradient_at_loc)), factor, log_det, True)
 
 
 def summarise(x: Tensor, gradient: Tensor) -> Tensor:

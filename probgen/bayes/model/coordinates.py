@@ -42,18 +42,18 @@ def constrain(site: Site, x: Tensor) -> Tensor:
 def log_prior(site: Site, x: Tensor) -> Tensor:
     """Return terms that sum to the log density of x. The site must have its value."""
     base, transforms = untransformed(site.base)
-    if not site.flat and (law := log_gamma.unconstrained(base)) is not None:
-        return law.log_prob(x)
+    if not site.flat and (dist := log_gamma.unconstrained(base)) is not None:
+        return dist.log_prob(x)
     bijection = _bijection(site)
     value = bijection(x)
-    volume = bijection.log_abs_det_jacobian(x, value)
+    log_jacobian = bijection.log_abs_det_jacobian(x, value)
     if not site.flat:
-        with site.named():
-            return _added(log_prob(base, value), volume)
+        with site.naming_errors():
+            return _add_terms(log_prob(base, value), log_jacobian)
     for transform in transforms:  # A masked prior is flat in the value, not in its base.
         before, value = value, transform(value)
-        volume = _added(volume, transform.log_abs_det_jacobian(before, value))
-    return _added(site.cells(), volume)
+        log_jacobian = _add_terms(log_jacobian, transform.log_abs_det_jacobian(before, value))
+    return _add_terms(site.cell_log_probs(), log_jacobian)
 
 
 def has_sampler(site: Site) -> bool:
@@ -67,11 +67,11 @@ def has_sampler(site: Site) -> bool:
 def draw(site: Site) -> Tensor:
     """Draw x from the prior. If that cannot be done, from some place in its support."""
     base = untransformed(site.base)[0]
-    if (law := log_gamma.unconstrained(base)) is not None:
-        return law.sample().to(base.mean.dtype)
+    if (dist := log_gamma.unconstrained(base)) is not None:
+        return dist.sample().to(base.mean.dtype)
     if not isinstance(base, ImproperUniform):
         try:
-            with site.named():
+            with site.naming_errors():
                 return _bijection(site).inv(base.sample())
         except NotImplementedError:
             pass
@@ -87,7 +87,7 @@ def log_reference(x: Tensor, centre: Tensor, shape: torch.Size) -> Tensor:
     return sum_last(-((x - centre) / REFERENCE_SCALE).square().log1p(), x.ndim - len(shape))
 
 
-def _added(a: Tensor, b: Tensor) -> Tensor:
+def _add_terms(a: Tensor, b: Tensor) -> Tensor:
     """Add two sets of terms, of which one may be finer than the other in its last dims."""
     while a.ndim != b.ndim:
         a, b = (a.sum(-1), b) if a.ndim > b.ndim else (a, b.sum(-1))
@@ -104,13 +104,13 @@ def _bijection(site: Site) -> Transform:
         ) from None
 
 
-def _support(law: Distribution) -> Any:
-    if isinstance(law, VonMises):  # Its declared support is the whole line.
+def _support(dist: Distribution) -> Any:
+    if isinstance(dist, VonMises):  # Its declared support is the whole line.
         return constraints.interval(-math.pi, math.pi)
-    if not isinstance(law, MixtureSameFamily):
-        return law.support
+    if not isinstance(dist, MixtureSameFamily):
+        return dist.support
     # Where the components' bounds differ, the density is simply zero beyond them.
-    support = _support(law.component_distribution)
+    support = _support(dist.component_distribution)
     while isinstance(support, constraints.independent):
         support = support.base_constraint
     bounds = (getattr(support, f"{end}_bound", 0.0) for end in ("lower", "upper"))

@@ -1,4 +1,4 @@
-"""Log densities that are right over all values: -inf wherever a distribution has no mass.
+"""Log densities that are correct everywhere: -inf outside a distribution's support.
 
 With validation off, torch evaluates its formulas outside the support too. And the support that it
 declares for a transformed distribution is that of the last transform alone, so that
@@ -23,29 +23,29 @@ from torch.distributions.transforms import Transform
 from probgen.maths.likelihoods import LOG_ROOT_2PI
 
 
-def log_density(law: Distribution, x: Tensor) -> Tensor:
-    """Return `law.log_prob(x)`, or -inf where x is outside the support."""
-    if isinstance(law, Independent):
-        return sum_last(log_density(law.base_dist, x), law.reinterpreted_batch_ndims)
-    if _inherits(law, MixtureSameFamily):
-        components = log_density(law.component_distribution, law._pad(x))  # type: ignore[attr-defined]
-        logits = law.mixture_distribution.logits  # type: ignore[attr-defined]
+def log_density(dist: Distribution, x: Tensor) -> Tensor:
+    """Return `dist.log_prob(x)`, or -inf where x is outside the support."""
+    if isinstance(dist, Independent):
+        return sum_last(log_density(dist.base_dist, x), dist.reinterpreted_batch_ndims)
+    if _inherits(dist, MixtureSameFamily):
+        components = log_density(dist.component_distribution, dist._pad(x))  # type: ignore[attr-defined]
+        logits = dist.mixture_distribution.logits  # type: ignore[attr-defined]
         # Reductions over a short last dim are slow, so the components go first.
         shape = components.shape
         terms = components.movedim(-1, 0).contiguous() + logits.expand(shape).movedim(-1, 0)
         return log_sum_exp(terms)
-    cells, inside = log_prob(law, x), _in_support(law, x)
+    cells, inside = log_prob(dist, x), _in_support(dist, x)
     return cells if inside is None else torch.where(inside, cells, -math.inf)
 
 
-def log_prob(law: Distribution, x: Tensor) -> Tensor:
-    """Return `law.log_prob(x)`, for an x that lies in the support."""
-    if _inherits(law, MixtureSameFamily):
-        return log_density(law, x)
-    if not _inherits(law, Normal):
-        return law.log_prob(x)
-    scale = unexpanded(law.scale)  # type: ignore[attr-defined]
-    z = (x - law.loc) * scale.reciprocal()  # type: ignore[attr-defined]
+def log_prob(dist: Distribution, x: Tensor) -> Tensor:
+    """Return `dist.log_prob(x)`, for an x that lies in the support."""
+    if _inherits(dist, MixtureSameFamily):
+        return log_density(dist, x)
+    if not _inherits(dist, Normal):
+        return dist.log_prob(x)
+    scale = unexpanded(dist.scale)  # type: ignore[attr-defined]
+    z = (x - dist.loc) * scale.reciprocal()  # type: ignore[attr-defined]
     return torch.addcmul(-LOG_ROOT_2PI - scale.log(), z, z, value=-0.5)
 
 
@@ -55,28 +55,28 @@ def log_sum_exp(terms: Tensor) -> Tensor:
     return (terms - top).exp().sum(0).log() + top
 
 
-def untransformed(law: Distribution) -> tuple[Distribution, list[Transform]]:
+def untransformed(dist: Distribution) -> tuple[Distribution, list[Transform]]:
     """Return the innermost distribution, and the bijections that lead from it to this one."""
-    if isinstance(law, Independent):
-        return untransformed(law.base_dist)
-    if _inherits(law, TransformedDistribution):
-        transforms = law.transforms  # type: ignore[attr-defined]
+    if isinstance(dist, Independent):
+        return untransformed(dist.base_dist)
+    if _inherits(dist, TransformedDistribution):
+        transforms = dist.transforms  # type: ignore[attr-defined]
         if all(transform.bijective for transform in transforms):
-            base, inner = untransformed(law.base_dist)  # type: ignore[attr-defined]
+            base, inner = untransformed(dist.base_dist)  # type: ignore[attr-defined]
             return base, [*inner, *transforms]
-    return law, []
+    return dist, []
 
 
-def invalid_parameters(law: Distribution) -> dict[str, Tensor]:
+def invalid_parameters(dist: Distribution) -> dict[str, Tensor]:
     """Return, for each parameter that was given, whether any cell of it is out of range."""
-    law = untransformed(law)[0]
+    dist = untransformed(dist)[0]
     return {
         name: ~constraint.check(value).all()
-        for name, constraint in _constraints(law).items()
-        if isinstance(value := vars(law).get(name), Tensor)
+        for name, constraint in _constraints(dist).items()
+        if isinstance(value := vars(dist).get(name), Tensor)
         and not constraints.is_dependent(constraint)
         and constraint.event_dim == 0
-        and value is vars(law).get("_param", value)  # Not what was derived from it.
+        and value is vars(dist).get("_param", value)  # Not what was derived from it.
     }
 
 
@@ -92,21 +92,21 @@ def unexpanded(x: Tensor) -> Tensor:
     return x
 
 
-def _inherits(law: Distribution, family: type[Distribution]) -> bool:
-    return type(law).log_prob is family.log_prob
+def _inherits(dist: Distribution, family: type[Distribution]) -> bool:
+    return type(dist).log_prob is family.log_prob
 
 
-def _constraints(law: Distribution) -> dict[str, Any]:
+def _constraints(dist: Distribution) -> dict[str, Any]:
     try:
-        return law.arg_constraints
+        return dist.arg_constraints
     except NotImplementedError:
         return {}
 
 
-def _in_support(law: Distribution, x: Tensor) -> Tensor | None:
+def _in_support(dist: Distribution, x: Tensor) -> Tensor | None:
     """Mark the events that lie in the support. None if all do."""
-    base, transforms = untransformed(law)
-    events, checks = len(law.event_shape), []
+    base, transforms = untransformed(dist)
+    events, checks = len(dist.event_shape), []
 
     def check(support: Any) -> None:
         if support is not None and support not in (constraints.real, constraints.real_vector):

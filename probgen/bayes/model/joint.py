@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributions import Bernoulli, Categorical, OneHotCategorical
 
 from probgen.bayes.model import centring, coordinates
-from probgen.bayes.model.batching import Batcher, blank
+from probgen.bayes.model.batching import Batcher, dummy_input
 from probgen.bayes.model.densities import log_density
 from probgen.bayes.model.program import Program
 from probgen.bayes.model.rewrites import rewritten
@@ -30,9 +30,9 @@ class Joint:
     """The map from u and the codes to the sites' values and terms.
 
     Attributes:
-        shapes: Those of the latents' parts of u, and then of the codes.
+        shapes: Each latent's shape within u, or within the codes.
         levels: For each code, how many values it can take; 0 if that is not known or not finite.
-        summaries: What `centring` needs, for each latent whose prior scale is a latent.
+        summaries: The pseudo-likelihood of `centring`, for each latent whose scale is a latent.
         local: The sites that come last in u, a group at a time, once `regroup` has been called.
     """
 
@@ -70,15 +70,18 @@ class Joint:
         return [self.shapes[site.name].numel() for site in sites]
 
     def regroup(self, groups: Tensor) -> Tensor:
-        """Lay u out as the shared latents and then the groups. Returns each place's old place.
+        """Reorder u as the shared latents and then the groups. Returns the permutation.
 
         Args:
-            groups: For each place of u, its group, or -1. A site is all shared or all local.
+            groups: For each coordinate of u, its group, or -1. A site is all shared or all local.
         """
-        parts = groups.split(self.sizes(self.continuous))
-        own = {site.name: part[0] >= 0 for site, part in zip(self.continuous, parts, strict=True)}
-        self.local = [site for site in self.continuous if own[site.name]]
-        self.shared = [site for site in self.continuous if not own[site.name]]
+        by_site = groups.split(self.sizes(self.continuous))
+        is_local = {
+            site.name: site_groups[0] >= 0
+            for site, site_groups in zip(self.continuous, by_site, strict=True)
+        }
+        self.local = [site for site in self.continuous if is_local[site.name]]
+        self.shared = [site for site in self.continuous if not is_local[site.name]]
         self._order = groups[groups >= 0].argsort(stable=True).argsort()  # type: ignore[assignment]
         return groups.argsort(stable=True)
 
@@ -90,8 +93,8 @@ class Joint:
             u, local = u.split([self.dim - len(self._order), len(self._order)])
         return self._split(u, self.shared) | self._split(local[self._order], self.local)
 
-    def run(self, free: Values, codes: Tensor, summaries: Values, nudges: Any = None) -> Run:
-        """Run the model. `nudges` move latents in the eyes of all but their own priors."""
+    def run(self, free: Values, codes: Tensor, summaries: Values, offsets: Any = None) -> Run:
+        """Run the model. `offsets` shift latents in every term but their own priors."""
         labels, x, maps = self._split(codes, self.discrete), dict(free), {}
 
         def choose(site: Site) -> Tensor | None:
@@ -103,8 +106,8 @@ class Joint:
             if name in summaries:
                 maps[name] = centring.standardiser(site, summaries[name])
                 x[name] = maps[name].forward(free[name])
-            nudged = nudges is not None and name in nudges
-            return coordinates.constrain(site, x[name] + nudges[name] if nudged else x[name])
+            shifted = offsets is not None and name in offsets
+            return coordinates.constrain(site, x[name] + offsets[name] if shifted else x[name])
 
         return Run(self.program.run(choose), x, maps)
 
@@ -113,17 +116,21 @@ class Joint:
         priors, rest = {}, {}
         for name, site in run.sites.items():
             if site.kind == "latent":
-                own = site.cells() if site.discrete else coordinates.log_prior(site, run.x[name])
-                priors[name] = own + run.maps[name].log_det if name in run.maps else own
+                log_prior = (
+                    site.cell_log_probs()
+                    if site.discrete
+                    else coordinates.log_prior(site, run.x[name])
+                )
+                priors[name] = log_prior + run.maps[name].log_det if name in run.maps else log_prior
                 if site.scaled:
-                    rest[name] = site.terms() - site.cells()
+                    rest[name] = site.terms() - site.cell_log_probs()
             elif site.kind != "deterministic":
                 rest[name] = site.terms()
         return priors, rest
 
-    def terms(self, free: Values, codes: Tensor, summaries: Values, nudges: Any = None) -> Values:
+    def terms(self, free: Values, codes: Tensor, summaries: Values, offsets: Any = None) -> Values:
         """Return all "terms", the priors' first, and those of the "reference" that `draw` has."""
-        run = self.run(free, codes, summaries, nudges)
+        run = self.run(free, codes, summaries, offsets)
         priors, rest = self.site_terms(run)
         reference = priors | {
             name: coordinates.log_reference(run.x[name], centre, priors[name].shape)
@@ -135,9 +142,9 @@ class Joint:
         }
 
     def draw(self, batcher: Batcher, n: int) -> tuple[Tensor, Tensor]:
-        """Return u and the codes for n draws of the prior, or of a stand-in where it has none."""
+        """Return u and the codes for n draws of the prior, or the reference where it has none."""
 
-        def one(_: Values) -> Values:
+        def per_draw(_: Values) -> Values:
             free = {}
 
             def choose(site: Site) -> Tensor | None:
@@ -154,18 +161,18 @@ class Joint:
             codes = [_encoded(sites[site.name]) for site in self.discrete]
             return {"u": self._flat(free), "codes": self._joined(codes)}
 
-        found = batcher(one, blank(n), random=True)
-        return found["u"], found["codes"]
+        draws = batcher(per_draw, dummy_input(n), random=True)
+        return draws["u"], draws["codes"]
 
     def recentre(self, batcher: Batcher, u: Tensor, codes: Tensor, summaries: Values) -> Tensor:
         """Return the same points as they are under other summaries."""
 
-        def one(row: Values) -> Values:
+        def per_draw(row: Values) -> Values:
             sites, x, _ = self.run(self.split(row["u"]), row["codes"], self.summaries)
             free = {name: self._standardised(sites[name], x[name], summaries) for name in x}
             return {"u": self._flat(free)}
 
-        return batcher(one, {"u": u, "codes": codes})["u"]
+        return batcher(per_draw, {"u": u, "codes": codes})["u"]
 
     def _standardised(self, site: Site, x: Tensor, summaries: Values) -> Tensor:
         if site.name not in summaries:
@@ -178,17 +185,17 @@ class Joint:
         return codes.to(self.program.sites[site.name].value.dtype)
 
     def _split(self, vector: Tensor, sites: list[Site]) -> Values:
-        parts = zip(sites, vector.split(self.sizes(sites)) if sites else (), strict=True)
-        return {site.name: part.view(self.shapes[site.name]) for site, part in parts}
+        pairs = zip(sites, vector.split(self.sizes(sites)) if sites else (), strict=True)
+        return {site.name: values.view(self.shapes[site.name]) for site, values in pairs}
 
     def _flat(self, free: Values) -> Tensor:
-        parts = [free[site.name] for site in self.shared]
+        tensors = [free[site.name] for site in self.shared]
         if self._order is not None:
-            parts.append(self._joined([free[s.name] for s in self.local])[self._order.argsort()])
-        return self._joined(parts)
+            tensors.append(self._joined([free[s.name] for s in self.local])[self._order.argsort()])
+        return self._joined(tensors)
 
-    def _joined(self, parts: list[Tensor]) -> Tensor:
-        flat = [part.flatten().to(self.device, torch.float64) for part in parts]
+    def _joined(self, tensors: list[Tensor]) -> Tensor:
+        flat = [tensor.flatten().to(self.device, torch.float64) for tensor in tensors]
         return torch.cat(flat) if flat else self.zeros(0)
 
 
@@ -211,10 +218,12 @@ def _levels(site: Site, runs: list[dict[str, Site]]) -> Tensor:
             "a label or a count from 0. If it should be observed, pass its data."
         )
 
-    def top(site: Site) -> Tensor:
+    def upper_bound(site: Site) -> Tensor:
         return like + getattr(site.base.support, "upper_bound", math.inf)
 
-    return like if _varies(top, site, runs) else (top(site) + 1).nan_to_num(posinf=0)
+    return (
+        like if _varies(upper_bound, site, runs) else (upper_bound(site) + 1).nan_to_num(posinf=0)
+    )
 
 
 def _encoded(site: Site) -> Tensor:

@@ -1,4 +1,4 @@
-"""The gamma family's laws in unconstrained coordinates, worked out in logs.
+"""Gamma, beta and Dirichlet densities in unconstrained coordinates, computed in log space.
 
 With a small concentration, as in Gamma(0.001, 0.001), most of the mass lies nearer to an end of the
 support than a float can tell. Going through the value would lose it.
@@ -28,7 +28,7 @@ class LogGamma(NamedTuple):
         return self.a * scaled - scaled.exp() - _lgamma(self.a)
 
     def laplace(self) -> tuple[Tensor, Tensor]:
-        """Return the mode, and the standard deviation that the curvature there implies."""
+        """Return the mode and the standard deviation of the Laplace approximation."""
         return (self.a / self.rate).log(), self.a.rsqrt()
 
 
@@ -56,14 +56,14 @@ class LogitBeta(NamedTuple):
         return self.shift + (self.a / self.b).log(), (1 / self.a + 1 / self.b).sqrt()
 
 
-def unconstrained(law: Distribution) -> LogGamma | LogitBeta | None:
-    """Return the law of what `biject_to` maps onto this one, if it is of the family."""
-    if isinstance(law, Gamma):
-        return LogGamma(law.concentration.double(), law.rate.double())
-    if isinstance(law, Beta):
-        return LogitBeta(law.concentration1.double(), law.concentration0.double(), 0.0)
-    if isinstance(law, Dirichlet):  # Each break of the stick is a beta, shifted to centre on 0.
-        a = law.concentration.double()
+def unconstrained(dist: Distribution) -> LogGamma | LogitBeta | None:
+    """Return the distribution in `biject_to`'s coordinates, if this one is of the family."""
+    if isinstance(dist, Gamma):
+        return LogGamma(dist.concentration.double(), dist.rate.double())
+    if isinstance(dist, Beta):
+        return LogitBeta(dist.concentration1.double(), dist.concentration0.double(), 0.0)
+    if isinstance(dist, Dirichlet):  # Each break of the stick is a beta, shifted to centre on 0.
+        a = dist.concentration.double()
         rest = a.flip(-1).cumsum(-1).flip(-1)[..., 1:]
         left = torch.arange(rest.shape[-1], 0, -1, dtype=a.dtype, device=a.device)
         return LogitBeta(a[..., :-1], rest, left.log())

@@ -17,19 +17,19 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 _ON_HOST = (Tensor.numpy, Tensor.__array__)
 _device: ContextVar[torch.device | None] = ContextVar("device", default=None)
-_active: ContextVar[Gathering | None] = ContextVar("gathering", default=None)
+_active: ContextVar[MoveToDevice | None] = ContextVar("move_to_device", default=None)
 
 
-class Gathering(TorchFunctionMode):
+class MoveToDevice(TorchFunctionMode):
     """Moves CPU tensors to `device`, which if None becomes the first other one that is seen."""
 
     def __init__(self, device: torch.device | None = None) -> None:
         self.device = device
-        # One twin for each tensor, so that what is written into it stays there.
-        self.twins: dict[int, tuple[Tensor, Tensor]] = {}
+        # One copy of each tensor, so that what is written into it stays there.
+        self.copies: dict[int, tuple[Tensor, Tensor]] = {}
 
     @contextmanager
-    def active(self) -> Iterator[Gathering]:
+    def active(self) -> Iterator[MoveToDevice]:
         with _set(_active, self), self:
             yield self
 
@@ -38,15 +38,15 @@ class Gathering(TorchFunctionMode):
         self.device = self.device or device_of((args, kwargs))
         if self.device is None or _active.get() is not self:
             return func(*args, **kwargs)
-        args, kwargs = tree_map_only(Tensor, self._twin, (args, kwargs))
+        args, kwargs = tree_map_only(Tensor, self._copy, (args, kwargs))
         if func in _ON_HOST:
             args = (args[0].cpu(), *args[1:])
         return func(*args, **kwargs)
 
-    def _twin(self, tensor: Tensor) -> Tensor:
-        if tensor.is_cpu and id(tensor) not in self.twins:
-            self.twins[id(tensor)] = tensor, tensor.to(self.device)
-        return self.twins[id(tensor)][1] if tensor.is_cpu else tensor
+    def _copy(self, tensor: Tensor) -> Tensor:
+        if tensor.is_cpu and id(tensor) not in self.copies:
+            self.copies[id(tensor)] = tensor, tensor.to(self.device)
+        return self.copies[id(tensor)][1] if tensor.is_cpu else tensor
 
 
 def device_of(values: Any) -> torch.device | None:
@@ -56,22 +56,22 @@ def device_of(values: Any) -> torch.device | None:
 
 
 @contextmanager
-def gathered() -> Iterator[None]:
-    """Run a block of the model on the device that `placed` has set, if any."""
+def moving_to_device() -> Iterator[None]:
+    """Run a block of the model on the device that `model_device` has set, if any."""
     if (device := _device.get()) is None:
         yield
         return
-    with Gathering(device).active():
+    with MoveToDevice(device).active():
         yield
 
 
-def placed(device: torch.device | None) -> Any:
+def model_device(device: torch.device | None) -> Any:
     """Set the model's device for a block. None is the CPU."""
     return _set(_device, device)
 
 
-def there(value: Any) -> Any:
-    """Return a tensor on the model's device, for use outside `gathered`."""
+def to_model_device(value: Any) -> Any:
+    """Return a tensor on the model's device, for use outside `moving_to_device`."""
     device = _device.get()
     return value.to(device) if device is not None and isinstance(value, Tensor) else value
 

@@ -44,16 +44,16 @@ class Program:
         self.data: Values = {}
         plain = _Recorder(_any_value, {})
         # It may fail, as when a matrix is singular in float32 alone.
-        with placement.Gathering().active() as seen, suppress(RuntimeError):
+        with placement.MoveToDevice().active() as device_mode, suppress(RuntimeError):
             self._run(plain)
         values = [getattr(site, "value", None) for site in plain.sites.values()]
-        self.device = seen.device or placement.device_of(values)
-        with placement.placed(self.device), rewritten():
+        self.device = device_mode.device or placement.device_of(values)
+        with placement.model_device(self.device), rewritten():
             self.sites = self._run(_Recorder(_any_value, {}))
             for site in self.of("observed"):
                 _check_observation(site)
         self.dtypes = {
-            name: getattr(plain.sites.get(name), "value", _usual(site.value)).dtype
+            name: getattr(plain.sites.get(name), "value", _in_default_dtype(site.value)).dtype
             for name, site in self.sites.items()
         }
 
@@ -96,7 +96,7 @@ def seeded_program(
     # Without Pyro's checks, a value outside a support has no density, and raises nothing.
     with seeded(seed, device), pyro.validation_enabled(False):
         program = Program(model, args, kwargs)
-        with placement.placed(program.device):
+        with placement.model_device(program.device):
             yield program
 
 
@@ -131,7 +131,7 @@ class _Recorder(Messenger):
 
     def _pyro_post_sample(self, message: Any) -> None:
         if not site_is_subsample(message):
-            self.sites[message["name"]].value = placement.there(message["value"])
+            self.sites[message["name"]].value = placement.to_model_device(message["value"])
 
     def _pyro_generate(self, message: Any) -> None:
         with native():
@@ -145,7 +145,7 @@ def _any_value(site: Site) -> Tensor | None:
     return coordinates.constrain(site, coordinates.draw(site))
 
 
-def _usual(value: Tensor) -> Tensor:
+def _in_default_dtype(value: Tensor) -> Tensor:
     return value.to(torch.get_default_dtype()) if value.is_floating_point() else value
 
 
@@ -161,27 +161,32 @@ def _varying(name: str) -> ValueError:
 
 
 def _check_observation(site: Site) -> None:
-    counted, bad = site.counted(), ~site.value.isfinite()
-    if counted is not None:
-        bad = bad & counted.reshape(counted.shape + (1,) * len(site.base.event_shape))
+    mask, bad = site.cell_mask(), ~site.value.isfinite()
+    if mask is not None:
+        bad = bad & mask.reshape(mask.shape + (1,) * len(site.base.event_shape))
     if bad.any():
         raise ValueError(
             f"The observations at the site {site.name!r} hold NaN or infinite values. Leave those "
             "out, or hide them with the distribution's mask(~y.isnan())."
         )
-    mean, value = site.fn.batch_shape + site.fn.event_shape, site.value.shape
+    dist_shape, value_shape = site.fn.batch_shape + site.fn.event_shape, site.value.shape
     try:
-        both = torch.broadcast_shapes(mean, value).numel()
+        broadcast_size = torch.broadcast_shapes(dist_shape, value_shape).numel()
     except RuntimeError:
-        both = None
+        broadcast_size = None
     # As (n, 1) against (n,) does, which would count every observation n times.
-    padded = (1,) * len(mean) + value
-    dims = range(-len(mean), -len(site.fn.event_shape))
+    padded = (1,) * len(dist_shape) + value_shape
+    dims = range(-len(dist_shape), -len(site.fn.event_shape))
     stray = any(
-        mean[d] > padded[d] and d + len(site.fn.event_shape) not in site.plates for d in dims
+        dist_shape[d] > padded[d] and d + len(site.fn.event_shape) not in site.plates for d in dims
     )
-    if both is None or both > max(mean.numel(), value.numel()) or (stray and value.numel() > 1):
+    if (
+        broadcast_size is None
+        or broadcast_size > max(dist_shape.numel(), value_shape.numel())
+        or (stray and value_shape.numel() > 1)
+    ):
         raise ValueError(
-            f"The site {site.name!r} has a distribution of shape {tuple(mean)} and observations of "
-            f"shape {tuple(value)}. Reshape one of them, so that they line up."
+            f"The site {site.name!r} has a distribution of shape {tuple(dist_shape)} and "
+            f"observations of shape {tuple(value_shape)}. Reshape one of them, so that they "
+            "line up."
         )

@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from probgen.bayes.model import placement
 
-MAX_POISSON_RATE = 1e15  # torch's sampler overflows above 2^63. Here its law is normal anyway.
+MAX_POISSON_RATE = 1e15  # torch's sampler overflows above 2^63. Here it is normal anyway.
 
 _BLANK = {torch.empty, Tensor.new, Tensor.new_empty}
 _FRESH = _BLANK | {torch.zeros, torch.ones, torch.full, Tensor.new_zeros, Tensor.new_ones}
@@ -38,7 +38,7 @@ def rewritten(zero: Tensor | None = None, *, writable: bool = False) -> Iterator
     """
     mode = _Rewrites(zero, set() if zero is None else _FRESH if writable else _BLANK)
     with (
-        placement.gathered(),
+        placement.moving_to_device(),
         _switched(mode, torch.float64),
         patch.object(_SafeLog, "apply", _safe_log),
         mode,
@@ -70,53 +70,55 @@ class _Rewrites(TorchFunctionMode):
         outer = _active.get()
         self.dtype: torch.dtype = outer.dtype if outer else torch.get_default_dtype()
         self.zero, self.copied = zero, copied
-        # One float64 twin for each tensor, so that what is written into it stays there.
-        self.twins: dict[int, tuple[Tensor, Tensor]] = {}
+        # One float64 copy of each tensor, so that what is written into it stays there.
+        self.copies: dict[int, tuple[Tensor, Tensor]] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if _active.get() is not self:
             return func(*args, **kwargs)
-        args, kwargs = self._wide(args), {k: self._wide(v) for k, v in kwargs.items()}
+        args, kwargs = self._to_float64(args), {k: self._to_float64(v) for k, v in kwargs.items()}
         result = _REPLACED.get(func, func)(*args, **kwargs)
         if func in self.copied and self.zero is not None:
             return result + self.zero.to(result)
         return result
 
-    def _wide(self, value: Any) -> Any:
+    def _to_float64(self, value: Any) -> Any:
         if isinstance(value, Tensor):
             if value.dtype is not torch.float32:
                 return value
-            if id(value) not in self.twins:
-                self.twins[id(value)] = value, value.double()
-            return self.twins[id(value)][1]
+            if id(value) not in self.copies:
+                self.copies[id(value)] = value, value.double()
+            return self.copies[id(value)][1]
         if type(value) in (list, tuple):
-            return type(value)([self._wide(v) for v in value])
+            return type(value)([self._to_float64(v) for v in value])
         return torch.float64 if value is torch.float32 else value
 
 
 def _getitem(x: Tensor, index: Any) -> Tensor:
     """Index by tensors through `gather`: five times as quick, and it takes a batched scalar."""
-    parts = index if isinstance(index, tuple) else (index,)
-    tensors = [v for v in parts if isinstance(v, Tensor)]
+    items = index if isinstance(index, tuple) else (index,)
+    tensors = [v for v in items if isinstance(v, Tensor)]
     if not tensors or any(v.dtype is not torch.long for v in tensors):
         return x[index]
     scalars = all(v.ndim == 0 for v in tensors)
     if scalars and not any(map(torch._C._functorch.is_batchedtensor, tensors)):
         return x[index]  # A view, into which the model may write.
-    places = torch.arange(x.numel(), device=x.device).view(x.shape)
+    flat_indices = torch.arange(x.numel(), device=x.device).view(x.shape)
     if scalars:
-        shape = places[tuple(0 if isinstance(v, Tensor) else v for v in parts)].shape
-        places = places[tuple(v[None] if isinstance(v, Tensor) else v for v in parts)].view(shape)
+        shape = flat_indices[tuple(0 if isinstance(v, Tensor) else v for v in items)].shape
+        flat_indices = flat_indices[
+            tuple(v[None] if isinstance(v, Tensor) else v for v in items)
+        ].view(shape)
     else:
-        places = places[index]
-    return x.flatten().gather(0, places.flatten()).view(places.shape)
+        flat_indices = flat_indices[index]
+    return x.flatten().gather(0, flat_indices.flatten()).view(flat_indices.shape)
 
 
 def _setitem(x: Tensor, index: Any, value: Any) -> None:
     """`x[mask] = number`, as in `Multinomial.log_prob`, has a form that batches."""
-    whole = isinstance(index, Tensor) and index.dtype is torch.bool and index.shape == x.shape
-    if whole and isinstance(value, int | float):
+    is_mask = isinstance(index, Tensor) and index.dtype is torch.bool and index.shape == x.shape
+    if is_mask and isinstance(value, int | float):
         x.masked_fill_(index, value)
     else:
         x[index] = value
@@ -134,15 +136,17 @@ def _or_nan(function: Callable[..., tuple[Tensor, Tensor]]) -> Callable[..., Ten
 
 
 def _eigh(matrix: Tensor, *args: Any, **kwargs: Any) -> Any:
-    values, vectors = found = torch.linalg.eigh(matrix.nan_to_num(0, 0, 0), *args, **kwargs)
+    values, vectors = decomposition = torch.linalg.eigh(matrix.nan_to_num(0, 0, 0), *args, **kwargs)
     finite = matrix.isfinite().all(-1).all(-1, keepdim=True)
-    return type(found)((torch.where(finite, values, math.nan), vectors))
+    return type(decomposition)((torch.where(finite, values, math.nan), vectors))
 
 
 def _poisson(rate: Tensor) -> Tensor:
-    usual = (rate >= 0) & (rate < MAX_POISSON_RATE)
-    large = rate * (1 + torch.randn_like(rate) * rate.rsqrt())
-    return torch.where(usual, torch.poisson(torch.where(usual, rate, 0)), large)
+    in_range = (rate >= 0) & (rate < MAX_POISSON_RATE)
+    normal_approximation = rate * (1 + torch.randn_like(rate) * rate.rsqrt())
+    return torch.where(
+        in_range, torch.poisson(torch.where(in_range, rate, 0)), normal_approximation
+    )
 
 
 def _binomial(count: Tensor, p: Tensor) -> Tensor:

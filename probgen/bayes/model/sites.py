@@ -21,7 +21,7 @@ class Site:
         kind: "latent", "observed", "factor" or "deterministic".
         base: The distribution of single cells, or of whole events if they are dependent.
         plates: The names of the plates around it, by their dims.
-        turns: For each plate that a loop runs over, the turn in which the site lies.
+        loop_indices: For each sequential plate around it, the index of its iteration.
         masks: Those that `base` was under, each aligned with its batch dims.
     """
 
@@ -31,7 +31,9 @@ class Site:
         self.name, self.fn, self.infer = message["name"], message["fn"], message["infer"]
         self.scale, self.mask = message["scale"], message["mask"]
         self.plates = {f.dim: f.name for f in message["cond_indep_stack"] if f.vectorized}
-        self.turns = {f.name: f.counter for f in message["cond_indep_stack"] if not f.vectorized}
+        self.loop_indices = {
+            f.name: f.counter for f in message["cond_indep_stack"] if not f.vectorized
+        }
         base, self.masks = self.fn, list[Tensor]()
         while isinstance(base, Independent | MaskedDistribution):
             if isinstance(base, MaskedDistribution):
@@ -59,8 +61,8 @@ class Site:
         return self.kind == "latent" and (masked or isinstance(self.base, ImproperUniform))
 
     @contextmanager
-    def named(self) -> Iterator[None]:
-        """Say which site it was, if torch refuses its values or its parameters."""
+    def naming_errors(self) -> Iterator[None]:
+        """Add the site's name to an error that torch raises about its values or parameters."""
         try:
             yield
         except RuntimeError as error:
@@ -71,22 +73,22 @@ class Site:
                 "parameters are valid at every draw of the prior."
             ) from error
 
-    def counted(self) -> Tensor | None:
-        """Mark the cells that no mask hides. None if there is no mask."""
+    def cell_mask(self) -> Tensor | None:
+        """Return the product of all the masks, by cell. None if there is no mask."""
         masks = self.masks
         # A latent keeps its prior in the cells that poutine.mask hides, as obs_mask= needs.
         if self.mask is not None and (self.kind != "latent" or self.mask is False):
             masks = [*masks, self._by_cell(torch.as_tensor(self.mask))]
         return math.prod(m.to(self.value.device) for m in masks) > 0 if masks else None  # type: ignore[return-value]
 
-    def cells(self) -> Tensor:
+    def cell_log_probs(self) -> Tensor:
         """Return the log density of each cell: -inf outside the support, and 0 if it is masked."""
-        value, counted = self.value, self.counted()
-        if counted is not None and value.is_floating_point():
+        value, cell_mask = self.value, self.cell_mask()
+        if cell_mask is not None and value.is_floating_point():
             value = value.nan_to_num(1.0)  # A NaN would reach the gradient even from behind a mask.
-        with self.named():
-            cells = log_density(self.base, value)
-        return cells if counted is None else torch.where(counted, cells, 0)
+        with self.naming_errors():
+            log_probs = log_density(self.base, value)
+        return log_probs if cell_mask is None else torch.where(cell_mask, log_probs, 0)
 
     def observations(self, cells: Tensor) -> Tensor:
         """Sum cells into observations: the entries of the plates, if there are any."""
@@ -101,10 +103,10 @@ class Site:
     def expanded(self) -> Tensor:
         return self.value.expand(self.cell_shape + self.base.event_shape)
 
-    def kept(self) -> Tensor:
-        """Mark the observations of which any cell is counted."""
-        every, counted = self.value.new_ones(self.cell_shape, dtype=torch.bool), self.counted()
-        return self.observations(every if counted is None else every & counted) > 0
+    def observation_mask(self) -> Tensor:
+        """Mark the observations of which any cell is unmasked."""
+        every, cell_mask = self.value.new_ones(self.cell_shape, dtype=torch.bool), self.cell_mask()
+        return self.observations(every if cell_mask is None else every & cell_mask) > 0
 
     @property
     def scaled(self) -> bool:
@@ -113,8 +115,8 @@ class Site:
     def terms(self) -> Tensor:
         """Return each cell's term of the model's log density."""
         if not self.scaled:
-            return self.cells()
-        return self.cells() * self._by_cell(torch.as_tensor(self.scale))
+            return self.cell_log_probs()
+        return self.cell_log_probs() * self._by_cell(torch.as_tensor(self.scale))
 
     def _by_cell(self, by_event: Tensor) -> Tensor:
         return by_event.reshape(by_event.shape + (1,) * self._summed * bool(by_event.ndim))

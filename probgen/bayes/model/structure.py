@@ -1,9 +1,9 @@
-"""Which terms of a log density depend on which latents, found by probing.
+"""Conditional independence: which terms of a log density depend on which latents, by probing.
 
 Plates only suggest groups, since a model may index its latents anywhere, as in curve[who, at]. To
 test G groups, write their numbers in binary. For each bit, change the groups that have it set, and
-then those that do not. A term of one group answers to exactly one of each pair, which spells its
-number. A term that answers to both belongs to several, and the groups are rejected.
+then those that do not. A term of one group changes under exactly one of each pair, which
+spells its number. A term that changes under both belongs to several, and the groups are rejected.
 """
 
 from collections import defaultdict
@@ -20,11 +20,11 @@ Terms = Callable[[Tensor], Tensor]
 
 
 class StructureError(Exception):
-    """A dependence has shown that the probes missed."""
+    """The density has a dependence that the probes missed."""
 
 
 class Groups(NamedTuple):
-    """Sets of latents of one size, of which no two bear on the same term."""
+    """Conditionally independent sets of latents of one size: no term depends on two of them."""
 
     name: str  # Their plate's, if they have one.
     count: int  # type: ignore[assignment]
@@ -37,14 +37,14 @@ class Groups(NamedTuple):
 
     def sum(self, terms: Tensor) -> Tensor:
         """Add up the terms of each group, after those of none: (..., terms) to (..., 1 + count)."""
-        places = (1 + self.owners[: terms.shape[-1]]).expand(terms.shape)
-        return terms.new_zeros(*terms.shape[:-1], 1 + self.count).scatter_add(-1, places, terms)
+        indices = (1 + self.owners[: terms.shape[-1]]).expand(terms.shape)
+        return terms.new_zeros(*terms.shape[:-1], 1 + self.count).scatter_add(-1, indices, terms)
 
 
 def find_groups(
     terms: Terms, base: Tensor, other: Tensor, sites: list[Site], shapes: dict, min_count: int
 ) -> Groups | None:
-    """Return the groups that take in the most latent cells, if there are any.
+    """Return the groups that cover the most latent cells, if there are any.
 
     Args:
         base, other: Points, shape (points, cells), and other values for each of their cells.
@@ -73,7 +73,7 @@ def verify(terms: Terms, base: Tensor, other: Tensor, groups: Groups) -> None:
 
 
 def colour(terms: Terms, base: Tensor, other: Tensor, cells: list[int]) -> list[Groups]:
-    """Sort single cells into few sets, in each of which no two bear on the same term."""
+    """Colour the cells' dependency graph greedily, so no term depends on two of one colour."""
     sets, before = list[tuple[list[int], Tensor]](), terms(base[None])
     for cell in cells:
         moved = base.clone()
@@ -101,8 +101,8 @@ def changed(a: Tensor, b: Tensor) -> Tensor:
 def _owners(terms: Terms, base: Tensor, other: Tensor, members: Tensor, n: int) -> Tensor | None:
     bits = torch.arange((n - 1).bit_length(), device=base.device)[:, None]
     patterns = torch.cat([members >> bits & 1 == 1, members >> bits & 1 == 0]) & (members >= 0)
-    found = terms(torch.cat([base[None], torch.where(patterns[:, None], other, base)]))
-    ones, zeros = changed(found[:1], found[1:]).any(1).chunk(2)
+    probed = terms(torch.cat([base[None], torch.where(patterns[:, None], other, base)]))
+    ones, zeros = changed(probed[:1], probed[1:]).any(1).chunk(2)
     if (ones & zeros).any():
         return None
     owners = (ones.long() << bits).sum(0)
@@ -120,15 +120,19 @@ def _candidates(sites: list[Site], shapes: dict, device: torch.device) -> Iterat
         members[groups] = torch.arange(len(groups), device=device)[:, None]
         return members
 
-    for site, own in zip(sites, cells, strict=True):
+    for site, site_cells in zip(sites, cells, strict=True):
         shape = shapes[site.name]
-        for plate, turn in site.turns.items():
-            loops[plate][turn].append(own)
+        for plate, index in site.loop_indices.items():
+            loops[plate][index].append(site_cells)
         for axis, count in enumerate(shape):
-            if not site.turns and count > 1:
+            if not site.loop_indices and count > 1:
                 name = site.plates.get(axis - len(site.fn.batch_shape), "")
-                yield name, count, numbered(own.view(shape).movedim(axis, 0).reshape(count, -1))
-    for plate, turns in loops.items():
-        groups = [torch.cat(parts) for parts in turns.values()]
+                yield (
+                    name,
+                    count,
+                    numbered(site_cells.view(shape).movedim(axis, 0).reshape(count, -1)),
+                )
+    for plate, iterations in loops.items():
+        groups = [torch.cat(iteration_cells) for iteration_cells in iterations.values()]
         if len({len(group) for group in groups}) == 1:
             yield plate, len(groups), numbered(torch.stack(groups))

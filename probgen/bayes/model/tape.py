@@ -86,8 +86,8 @@ class Tape:
         if names not in self._replays:
             self._replays[names] = self._compile(names)
         with torch.no_grad():
-            found = self._replays[names](*(_packed(inputs[name], False) for name in self._inputs))
-        return dict(zip(names, found, strict=True))
+            outputs = self._replays[names](*(_packed(inputs[name], False) for name in self._inputs))
+        return dict(zip(names, outputs, strict=True))
 
     def cost(self, names: Collection[str]) -> Cost:
         costs = [Cost(0, 0, 0)] + [call.cost for call in self._needed(names)]
@@ -197,16 +197,16 @@ class _Recorder(BelowAutograd):
         given = _mapped((args, kwargs), Tensor, read)
         result = op(*args, **kwargs)
         self.pure &= torch.Tag.nondeterministic_seeded not in op.tags
-        parts = list(_tensors(result))
-        refs = [None if v is None else self.ref(v) for v in parts]
-        size = sum(v.nbytes for v in parts if v is not None)
+        tensors = list(_tensors(result))
+        refs = [None if v is None else self.ref(v) for v in tensors]
+        size = sum(v.nbytes for v in tensors if v is not None)
         seconds = PER_BYTE * max(size, args[0].nbytes if reads and given[0][0] is reads[0] else 0)
         if op.overloadpacket in _PRODUCTS:
             seconds += PER_PRODUCT * result.numel() * args[-1].shape[-2]
         elif op is aten.convolution.default:
             seconds += PER_PRODUCT * result.numel() * args[1][0].numel()
         writes = [ref.storage for ref in refs if ref] if op._schema.is_mutable else []
-        cost = Cost(PER_CALL, seconds / speedup(parts[0] if parts else None), size)
+        cost = Cost(PER_CALL, seconds / speedup(tensors[0] if tensors else None), size)
         self.calls.append(
             _Call(op, given[0], given[1], reads, [] if writes else refs, writes, cost)
         )

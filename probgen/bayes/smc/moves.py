@@ -1,8 +1,8 @@
-"""Metropolis moves of a whole population, which leave reference * likelihood^beta as it is.
+"""MCMC moves of all the particles, which leave reference * likelihood^beta invariant.
 
 Each half of the population is moved by a kernel fitted to the other half. Fitted to itself, a
-small population would shrink. Every particle draws its own step size, so that some steps suit the
-narrow places and some the wide ones.
+small population would shrink. Every particle draws its own step size, so that both narrow and wide
+regions are explored.
 """
 
 import math
@@ -15,14 +15,14 @@ from torch import Tensor
 from probgen.bayes.kernels import metric as metrics
 from probgen.bayes.kernels import proposal
 from probgen.bayes.kernels.hmc import hmc
-from probgen.bayes.kernels.independence import crank_nicolson, jump
+from probgen.bayes.kernels.independence import crank_nicolson, independence_step
 from probgen.bayes.kernels.metric import Metric
 from probgen.bayes.kernels.state import State
-from probgen.bayes.target import FORWARD, Target
+from probgen.bayes.target import FORWARD_COST, Target
 
 
 class Tempered:
-    """The density at one beta. A state's parts are the log reference and the log-likelihood."""
+    """The density at one beta. A state's term sums are the log reference and log-likelihood."""
 
     def __init__(self, target: Target, beta: float) -> None:
         self.target, self.beta = target, target.joint.zeros() + beta
@@ -33,38 +33,38 @@ class Tempered:
     def gradient(self, u: Tensor, codes: Tensor) -> Tensor:
         return self.target.evaluate(u, codes, ("gradient",), self.beta)["gradient"]
 
-    def adopt(self, state: State) -> State:
-        """Return a state of another beta as it is at this one."""
-        log_p = state.parts[:, 0] + self.beta * state.parts[:, 1]
+    def retemper(self, state: State) -> State:
+        """Return a state from another beta with its log density at this one."""
+        log_p = state.term_sums[:, 0] + self.beta * state.term_sums[:, 1]
         return state._replace(log_p=log_p, gradient=None)
 
     def with_gradient(self, state: State) -> State:
         return self.state(state.u, state.codes, gradient=True) if state.gradient is None else state
 
 
-class Halves:
-    """Two metrics or two proposals as one: the first for the first half of the rows."""
+class CrossFitted:
+    """Cross-fitting: two metrics or proposals as one, each for its own half of the rows."""
 
-    def __init__(self, parts: list[Any]) -> None:
-        self.parts = parts
+    def __init__(self, folds: list[Any]) -> None:
+        self.folds = folds
 
     @classmethod
-    def crossed(cls, fit: Any, *columns: Tensor) -> Self:
+    def fit_halves(cls, fit: Any, *columns: Tensor) -> Self:
         return cls(list(map(fit, *(v.tensor_split(2)[::-1] for v in columns), strict=True)))
 
     def sample(self, n: int) -> Tensor:
-        return torch.cat([part.sample(n // 2) for part in self.parts])
+        return torch.cat([fold.sample(n // 2) for fold in self.folds])
 
     def __getattr__(self, method: str) -> Any:
         def call(rows: Tensor) -> Tensor:
-            halves = zip(self.parts, rows.tensor_split(2), strict=True)
-            return torch.cat([getattr(part, method)(half) for part, half in halves])
+            halves = zip(self.folds, rows.tensor_split(2), strict=True)
+            return torch.cat([getattr(fold, method)(half) for fold, half in halves])
 
         return call
 
 
 class Move(ABC):
-    """A kernel that tunes its own step size.
+    """An MCMC kernel that adapts its own step size.
 
     Attributes:
         cost: That of the latest call, in evaluations of the density with its gradient.
@@ -78,7 +78,7 @@ class Move(ABC):
 
     @abstractmethod
     def fit(self, density: Tempered, state: State) -> State:
-        """Take on the population's shape. Returns it, with any gradient that this needed."""
+        """Adapt to the particles. Returns them, with any gradient that this needed."""
 
     @abstractmethod
     def __call__(self, density: Tempered, state: State) -> State: ...
@@ -86,19 +86,20 @@ class Move(ABC):
     def _steps(self, state: State, jitter: float) -> Tensor:
         return self.step * (jitter * torch.randn_like(state.u[:, :1])).exp()
 
-    def _tune(self, acceptance: Tensor, aim: float) -> None:
-        self.step = (self.step * (1.5 * (acceptance.mean() - aim)).exp()).clamp(max=1.5)
+    def _tune(self, acceptance: Tensor, target_accept: float) -> None:
+        self.step = (self.step * (1.5 * (acceptance.mean() - target_accept)).exp()).clamp(max=1.5)
 
 
 class CrankNicolson(Move):
-    """Steps that preserve a Student t fitted to the population. They need no gradient."""
+    """Gradient-free pCN steps, reversible for a Student t fitted to the particles."""
 
     REPEATS = 4
 
     def fit(self, density: Tempered, state: State) -> State:
         rows, centres = zip(*map(metrics.centred, state.u.tensor_split(2)[::-1]), strict=True)
         self.centre = torch.stack(centres).repeat_interleave(len(state.u) // 2, 0)
-        self.fitted, self.cost = Halves(list(map(metrics.spread, rows))), FORWARD * self.REPEATS
+        self.fitted = CrossFitted(list(map(metrics.fit_covariance, rows)))
+        self.cost = FORWARD_COST * self.REPEATS
         return state
 
     def __call__(self, density: Tempered, state: State) -> State:
@@ -109,21 +110,21 @@ class CrankNicolson(Move):
         return state
 
 
-class Jump(Move):
-    """Independent draws of a mixture fitted to the population, which even out its modes."""
+class Independence(Move):
+    """An independence sampler from a mixture fitted to the particles, to mix between modes."""
 
     REPEATS, COMPONENTS, MAX_DIM = 4, 12, 32
 
     def fit(self, density: Tempered, state: State) -> State:
-        def fit(u: Tensor) -> proposal.Proposal:  # Shuffled, so that every part has every mode.
+        def fit(u: Tensor) -> proposal.Proposal:  # Shuffled, so that each split has every mode.
             return proposal.fit(u[torch.randperm(len(u))][:, None], self.COMPONENTS)
 
-        self.fitted, self.cost = Halves.crossed(fit, state.u), FORWARD * self.REPEATS
+        self.fitted, self.cost = CrossFitted.fit_halves(fit, state.u), FORWARD_COST * self.REPEATS
         return state
 
     def __call__(self, density: Tempered, state: State) -> State:
         for _ in range(self.REPEATS):
-            state, _ = jump(density, state, self.fitted)
+            state, _ = independence_step(density, state, self.fitted)
         return state
 
 
@@ -140,7 +141,7 @@ class Hamiltonian(Move):
 
         state = density.with_gradient(state)
         assert state.gradient is not None
-        self.fitted = Halves.crossed(fit, state.u, state.gradient)
+        self.fitted = CrossFitted.fit_halves(fit, state.u, state.gradient)
         z = self.fitted.inverse(state.u - state.u.median(0).values)
         self.length = math.pi / 2 * float((z.abs().median(0).values / 0.6745).quantile(0.9))
         return state

@@ -35,20 +35,20 @@ class Replayer:
         if self.tape is not None:
             return self.tape(inputs, names)
         with torch.set_grad_enabled(gradient):
-            found = self.function(inputs, gradient)
+            outputs = self.function(inputs, gradient)
             self._calls[key] += 1
             if record and key not in self._tapes and (gradient or self._calls[key] > 2):
-                self._record(key, inputs, found)
-        return {name: found[name] for name in names}
+                self._record(key, inputs, outputs)
+        return {name: outputs[name] for name in names}
 
     def _record(self, key: Any, inputs: Values, expected: Values) -> None:
         if len(self._tapes) >= MAX_TAPES:
             del self._tapes[next(iter(self._tapes))]
         # With the rows in another order, a value that the tape took for a constant would show.
-        others = {name: v.flip(0) if name in ("u", "shared") else v for name, v in inputs.items()}
-        tape = Tape(lambda values: self.function(values, key[1]), others)
+        flipped = {name: v.flip(0) if name in ("u", "shared") else v for name, v in inputs.items()}
+        tape = Tape(lambda values: self.function(values, key[1]), flipped)
         try:
-            right = tape.replayable and agree(tape(inputs, tuple(expected)), expected)
+            verified = tape.replayable and agree(tape(inputs, tuple(expected)), expected)
         except RuntimeError, TypeError, KeyError:  # An operation that a tape cannot express.
-            right = False
-        self._tapes[key] = tape if right else None
+            verified = False
+        self._tapes[key] = tape if verified else None

@@ -1,4 +1,4 @@
-"""Summing discrete latents out exactly, and drawing them afterwards.
+"""Marginalising discrete latents exactly by enumeration, and drawing them afterwards.
 
 The latents fall into clusters that share no term: one for each row, say, or a single one. The model
 is run once for each configuration of a cluster, with all clusters set to it at once. Unlike Pyro's
@@ -18,12 +18,12 @@ from probgen.bayes.model.tape import Values
 MAX_CONFIGURATIONS = 1024
 
 
-class Summation:
+class Enumeration:
     """Turns the terms of the joint density into those of the marginal one.
 
     Attributes:
         codes: Those of each run, shape (configurations, cells).
-        kept: The terms that no discrete latent bears on. One for each cluster follows them.
+        kept: The terms that depend on no discrete latent. One for each cluster follows them.
         mapped: Whether `vmap` makes the runs. A loop lets the model branch on a label.
     """
 
@@ -46,20 +46,20 @@ class Summation:
 
     def __call__(self, terms: Callable[[Tensor], Values]) -> Values:
         """Return the marginal "terms" and "reference", and the "logits" of the configurations."""
-        runs, found = self.runs(terms), {}
+        runs, marginal = self.runs(terms), {}
         for name in ("reference", "terms"):
             logits = self.clusters.sum(runs[name])[:, 1:]
-            found["logits"] = logits = torch.where(self.possible, logits, -math.inf)
+            marginal["logits"] = logits = torch.where(self.possible, logits, -math.inf)
             kept = runs[name][0][self.kept[self.kept < runs[name].shape[1]]]
-            found[name] = torch.cat([kept, log_sum_exp(logits)])
-        return found
+            marginal[name] = torch.cat([kept, log_sum_exp(logits)])
+        return marginal
 
     def runs(self, terms: Callable[[Tensor], Values]) -> Values:
         """Return the terms at each configuration."""
         if self.mapped:
             return torch.vmap(terms)(self.codes)
-        each = [terms(codes) for codes in self.codes]
-        return {name: torch.stack([run[name] for run in each]) for name in each[0]}
+        outputs = [terms(codes) for codes in self.codes]
+        return {name: torch.stack([run[name] for run in outputs]) for name in outputs[0]}
 
     def draw(self, logits: Tensor) -> Tensor:
         """Draw codes, given logits of shape (draws, configurations, clusters)."""
@@ -67,8 +67,8 @@ class Summation:
         chosen = (logits + gumbel).argmax(1)[:, self.clusters.members]
         return self.codes.gather(0, chosen)
 
-    def places(self) -> Tensor:
+    def marginal_indices(self) -> Tensor:
         """Return, for each term of the joint density, the marginal term that it goes into."""
-        places = len(self.kept) + self.clusters.owners
-        places[self.kept] = torch.arange(len(self.kept), device=places.device)
-        return places
+        indices = len(self.kept) + self.clusters.owners
+        indices[self.kept] = torch.arange(len(self.kept), device=indices.device)
+        return indices
