@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from probgen.bayes.diagnostics import Diagnostics, diagnose
 from probgen.bayes.export.precision import map_downcast
@@ -56,6 +57,12 @@ class Draws(NamedTuple):
         if diagnostics.too_few_draws(n):  # Aim only at what so few draws can show.
             convergence_factor = max(min(ess_factor / 2, 4), (diagnostics.r_hat - 1) * n / 100)
         return max(convergence_factor, 2.0 * (self.separate_modes or self.drifting)), ess_factor
+
+
+def thinning_indices(chains: int, length: int, draws: int) -> Tensor:
+    """Index up to `draws` evenly spaced rows of each chain, for chains laid end to end."""
+    kept = min(draws, length)
+    return (torch.arange(kept) * length // kept + length * torch.arange(chains)[:, None]).flatten()
 
 
 def assess(target: Target, state: State, chains: int, stats: Values) -> Draws:

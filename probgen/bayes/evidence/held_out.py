@@ -9,6 +9,7 @@ from torch import Tensor
 
 from probgen.bayes.kernels.gibbs import IMPOSSIBLE
 from probgen.bayes.model.rewrites import rewritten
+from probgen.bayes.model.structure import segment_sum
 from probgen.bayes.model.tape import Values
 from probgen.bayes.target import Target
 
@@ -41,17 +42,11 @@ def conditional_log_likelihoods(
         possible = torch.nn.functional.pad(enumeration.possible, (1, 0), value=True)
         logits = clusters.sum(joint_terms).where(possible, -torch.inf)
         for variable, (shape, terms, key_indices, keys) in layouts.items():
-            held_out = _added(joint_terms[:, terms], key_indices, len(keys))
+            held_out = segment_sum(joint_terms[:, terms], key_indices, len(keys))
             total = logits[:, keys % (1 + clusters.count)]
             by_key = total.logsumexp(0) - (total - held_out).logsumexp(0)
-            log_likelihoods[variable] = _added(
-                by_key, keys // (1 + clusters.count), shape.numel()
-            ).view(shape)
+            observations = keys // (1 + clusters.count)
+            log_likelihoods[variable] = segment_sum(by_key, observations, shape.numel()).view(shape)
         return log_likelihoods
 
     return target.marginal_batcher(per_draw, {"u": u})
-
-
-def _added(values: Tensor, places: Tensor, size: int) -> Tensor:
-    zeros = values.new_zeros(*values.shape[:-1], size)
-    return zeros.scatter_add(-1, places.expand(values.shape), values)

@@ -19,6 +19,10 @@ class State(NamedTuple):
     def take(self, index: Tensor | slice) -> Self:
         return type(self)(*(None if v is None else v[index] for v in self))  # type: ignore[arg-type]
 
+    def for_storage(self) -> Self:
+        """Drop the term sums and the gradient, which a kept draw does not need."""
+        return self._replace(term_sums=self.term_sums[:, :0].clone(), gradient=None)
+
     @classmethod
     def join(cls, states: list[Self]) -> Self:
         fields = zip(*states, strict=True)

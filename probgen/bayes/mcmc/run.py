@@ -11,7 +11,7 @@ from torch import Tensor
 
 from probgen.bayes import planning
 from probgen.bayes.budget import Budget
-from probgen.bayes.draws import Draws, assess
+from probgen.bayes.draws import Draws, assess, thinning_indices
 from probgen.bayes.kernels.state import State
 from probgen.bayes.mcmc import warmup
 from probgen.bayes.mcmc.sampler import MAX_LEAPFROGS, Sampler, SampleStats
@@ -116,9 +116,7 @@ class _ThinnedTrace:
             self.kept[self._cursor], self._cursor = (next_state, next_report), self._cursor + 1
             if self._cursor == self.size // 2:
                 self.thinning, self._cursor = 2 * self.thinning, 0
-        self.kept.append(
-            (state._replace(term_sums=state.term_sums[:, :0].clone(), gradient=None), report)
-        )
+        self.kept.append((state.for_storage(), report))
 
 
 def _sample(
@@ -160,12 +158,11 @@ def _assessed(target: Target, history: _ThinnedTrace, chains: int, draws: int) -
     stacked = history.gathered()
     states, reports = zip(*history.kept, strict=True)
     per_chain = len(states) * len(states[0].u) // chains
-    kept = min(draws, per_chain)
-    indices = torch.arange(kept) * per_chain // kept + per_chain * torch.arange(chains)[:, None]
+    indices = thinning_indices(chains, per_chain, draws)
 
     def select(steps: Tensor) -> Tensor:
         rows = steps.flatten(0, 1)
-        return rows if kept == per_chain else rows[indices.flatten()]
+        return rows if per_chain <= draws else rows[indices]
 
     r_hat = max_r_hat(stacked.u[..., : target.group_start].transpose(0, 1), stacked.log_p.T)
     state = State(*map(select, stacked[:4]))
@@ -174,7 +171,7 @@ def _assessed(target: Target, history: _ThinnedTrace, chains: int, draws: int) -
     # A divergence at a draw that is thinned out is reported at the kept draw before it.
     counts = torch.stack([report.diverging for report in reports], 1).flatten().cumsum(0)
     counts = torch.cat([counts.new_zeros(1), counts])
-    stats["diverging"] = counts[[*indices.flatten().tolist(), -1]].diff() > 0
+    stats["diverging"] = counts[[*indices.tolist(), -1]].diff() > 0
     result = assess(target, state, chains, stats)
     return result._replace(separate_modes=r_hat**2 > 1.02 + 12 / len(states))
 

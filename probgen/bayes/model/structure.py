@@ -37,8 +37,13 @@ class Groups(NamedTuple):
 
     def sum(self, terms: Tensor) -> Tensor:
         """Add up the terms of each group, after those of none: (..., terms) to (..., 1 + count)."""
-        indices = (1 + self.owners[: terms.shape[-1]]).expand(terms.shape)
-        return terms.new_zeros(*terms.shape[:-1], 1 + self.count).scatter_add(-1, indices, terms)
+        return segment_sum(terms, 1 + self.owners[: terms.shape[-1]], 1 + self.count)
+
+
+def segment_sum(values: Tensor, segments: Tensor, n: int) -> Tensor:
+    """Sum the last dim by segment: (..., m) to (..., n), given each entry's segment, shape (m,)."""
+    zeros = values.new_zeros(*values.shape[:-1], n)
+    return zeros.scatter_add(-1, segments.expand(values.shape), values)
 
 
 def find_groups(

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from probgen.bayes import inits
 from probgen.bayes.budget import Budget
+from probgen.bayes.draws import thinning_indices
 from probgen.bayes.kernels.state import State
 from probgen.bayes.recentring import recentre
 from probgen.bayes.smc.moves import Tempered
@@ -69,15 +70,11 @@ def temper(
         if len(states) in (0, 2, 8):
             mutator.refit()
         particles = mutator(density, particles, DRAW_CORRELATION, budget)
-        states.append(
-            particles._replace(term_sums=particles.term_sums[:, :0].clone(), gradient=None)
-        )
+        states.append(particles.for_storage())
         budget.advance()
     fields = (torch.stack(v, 1).flatten(0, 1) for v in zip(*(s[:4] for s in states), strict=True))
-    trace, per_chain = State(*fields), len(states) * size
-    kept = min(draws, per_chain)
-    indices = torch.arange(kept) * per_chain // kept + per_chain * torch.arange(chains)[:, None]
-    return trace.take(indices.flatten()), finished, drifting
+    indices = thinning_indices(chains, len(states) * size, draws)
+    return State(*fields).take(indices), finished, drifting
 
 
 def _initial_particles(target: Target, chains: int, n: int) -> State:
