@@ -59,12 +59,12 @@ def select(
     exact, loose = ({form(name): i for i, name in enumerate(names)} for form in (str, key))
     claimed = {exact.get(str(name)) for name in columns}
     loose = {name: i for name, i in loose.items() if i not in claimed}
-    places = [exact.get(str(name), loose.get(key(name))) for name in columns]
-    if missing := [str(name) for name, i in zip(columns, places, strict=True) if i is None]:
+    indices = [exact.get(str(name), loose.get(key(name))) for name in columns]
+    if missing := [str(name) for name, i in zip(columns, indices, strict=True) if i is None]:
         raise ValueError(
             f"{what} lacks the columns {missing}, which {why}. It has {names}. Add or rename them."
         )
-    return [frame.iloc[:, i] for i in places if i is not None]
+    return [frame.iloc[:, i] for i in indices if i is not None]
 
 
 def as_tensor(
@@ -116,11 +116,11 @@ def check_finite(
     if not (bad := x.isinf() if gaps else ~x.isfinite()).any():
         return False
     row, *cell = torch.atleast_1d(bad).nonzero()[0].tolist()
-    place = f"row {row}" + (f", {cell_name(cell, columns)}" if cell else "")
+    location = f"row {row}" + (f", {cell_name(cell, columns)}" if cell else "")
     remedy = "Write NaN for a missing cell" if gaps else "Drop those rows or fill the gaps"
     raise ValueError(
         f"{what} has {'' if gaps else 'NaN or '}infinite values: {int(bad.sum())} in all, the "
-        f"first ({float(x[bad][0])}) at {place}, counting from 0. {remedy}."
+        f"first ({float(x[bad][0])}) at {location}, counting from 0. {remedy}."
     )
 
 
@@ -132,14 +132,14 @@ def cell_name(index: Sequence[int], columns: Sequence[str | int] | None) -> str:
 
 
 def _frame_values(frame: DataFrame, what: str, columns: Sequence[str | int]) -> np.ndarray:
-    found = select(frame, columns, what)
-    if other := [values.name for values in found if values.dtype.kind not in "biuf"]:
+    series = select(frame, columns, what)
+    if other := [values.name for values in series if values.dtype.kind not in "biuf"]:
         raise ValueError(
             f"{what} has columns that are not numeric: {other}. Drop them or code them as numbers."
         )
-    single = all(values.dtype == np.float32 for values in found)
-    dtype = np.float32 if single else np.float64
-    return np.column_stack([values.to_numpy(dtype, na_value=np.nan) for values in found])
+    all_float32 = all(values.dtype == np.float32 for values in series)
+    dtype = np.float32 if all_float32 else np.float64
+    return np.column_stack([values.to_numpy(dtype, na_value=np.nan) for values in series])
 
 
 def _array_values(data: Any, what: str) -> Tensor:
@@ -147,9 +147,9 @@ def _array_values(data: Any, what: str) -> Tensor:
         data = data.astype(float).filled(np.nan)
     array = np.asarray(data)
     if array.dtype.kind not in "biufc":
-        found = type(data).__name__ if array.ndim == 0 else f"values of type {array.dtype}"
+        got = type(data).__name__ if array.ndim == 0 else f"values of type {array.dtype}"
         raise ValueError(
-            f"{what} must be numbers in a tensor, a NumPy array or a DataFrame, got {found}."
+            f"{what} must be numbers in a tensor, a NumPy array or a DataFrame, got {got}."
         )
     # torch takes neither reversed strides nor foreign byte order.
     order: Any = "K" if isinstance(data, np.memmap) else "C"

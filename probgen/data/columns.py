@@ -1,6 +1,6 @@
 """One column of a table: its type, and its values as numbers.
 
-A label's number is its place in the list, and a date's is its count of units since 1970.
+A label's number is its index in the list, and a date's is its count of units since 1970.
 Numbers too large for float64 to tell apart are counted from the column's origin.
 """
 
@@ -34,12 +34,12 @@ class Column:
         reader, name_reader: The Python type of its values, and of its name, where JSON lacks it.
         levels: The values of an ordinal column of numbers, rising.
         step: The grid on which it is recorded, or 0 if there is none.
-        low, high: The ends of its support, where it has them.
-        bend: How far from a single end the code turns from a logarithm into a straight line.
-        spikes: Values that have a mass of their own, each with the width that its code gets.
+        low, high: The bounds of its support, where it has them.
+        bend: The scale of the inverse softplus that codes a column bounded on one side.
+        spikes: Point masses, each with the width that its code gets.
         gaps: Whether any cell was missing.
-        usual: The mean of a number with gaps, which stands in for them in a context.
-        unit, spelling, zone: Of a date: what it counts, how its text was written, its time zone.
+        usual: The mean of a numeric column with gaps, for mean imputation in a context.
+        unit, spelling, zone: Of a date: what it counts, its text's format, its time zone.
         origin: Where its grid starts. It is exact, as an int, where it is large.
         month_end: Whether a date's months are their last days.
         wall_clock: Whether a date is counted in local time, and not in UTC.
@@ -104,7 +104,7 @@ class Column:
         """
         values = dtypes.unwrapped(values)
         if self.labels:
-            return self._places(values, new_labels and self.inferred)
+            return self._label_indices(values, new_labels and self.inferred)
         if not self.unit and not self.origin:
             return parsing.numbers(values).to_numpy(np.float64, na_value=np.nan)
         x, present = np.full(len(values), np.nan), values.notna().to_numpy()
@@ -117,10 +117,10 @@ class Column:
     def values(self, numbers: np.ndarray) -> Series:
         """Return numbers on the column's grid as values of its own type."""
         if self.labels:
-            found = self._typed_labels().iloc[numbers.astype(int)].reset_index(drop=True)
+            series = self._typed_labels().iloc[numbers.astype(int)].reset_index(drop=True)
         else:
-            found = dates.values(self, numbers) if self.unit else self._typed_numbers(numbers)
-        return dtypes.wrapped(found, dtypes.parse(self.storage)) if self.storage else found
+            series = dates.values(self, numbers) if self.unit else self._typed_numbers(numbers)
+        return dtypes.wrapped(series, dtypes.parse(self.storage)) if self.storage else series
 
     def from_origin(self, exact: np.ndarray) -> np.ndarray:
         """Return values less the origin, which is taken away before they are rounded to float64."""
@@ -133,9 +133,9 @@ class Column:
         numbers = np.floor(numbers.astype(float))
         below, above = numbers <= float(low), numbers >= float(high)
         inside = np.where(below | above, 0, numbers)
-        found = np.array([int(x) + origin for x in inside] if origin else inside, dtype)
-        found[below], found[above] = low + origin, high + origin
-        return found
+        integers = np.array([int(x) + origin for x in inside] if origin else inside, dtype)
+        integers[below], integers[above] = low + origin, high + origin
+        return integers
 
     def _text(self, number: float) -> str:
         return str(int(number) + int(self.origin)) if self.origin else f"{number:g}"
@@ -162,17 +162,17 @@ class Column:
         codes = [code[label] for label in self.labels]
         return pd.Series(pd.Categorical.from_codes(codes, categories, self.ordered))
 
-    def _places(self, values: Series, new_labels: bool) -> np.ndarray:
+    def _label_indices(self, values: Series, new_labels: bool) -> np.ndarray:
         # A label may come back from a file in another type, case or spacing.
         loose = {parsing.key(label): i for i, label in enumerate(self.labels)}
         exact = {label: i for i, label in enumerate(self.labels)}
         codes, seen = values.factorize()
-        places = [exact.get(dtypes.plain(label), loose.get(parsing.key(label))) for label in seen]
+        indices = [exact.get(dtypes.plain(label), loose.get(parsing.key(label))) for label in seen]
         if new_labels:
-            places = [len(self.labels) if place is None else place for place in places]
-        if None in places:
+            indices = [len(self.labels) if index is None else index for index in indices]
+        if None in indices:
             raise ValueError(
-                f"The column {self.name!r} holds {seen[places.index(None)]!r}, a label that the "
+                f"The column {self.name!r} holds {seen[indices.index(None)]!r}, a label that the "
                 f"model has not seen ({self}). Correct it or make it missing, or fit again."
             )
-        return np.array([*places, np.nan], np.float64)[codes]
+        return np.array([*indices, np.nan], np.float64)[codes]

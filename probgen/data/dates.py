@@ -18,21 +18,21 @@ def describe(column: Column, values: pd.Series, spelling: str | None) -> None:
             column.dtype, column.storage = "object", None
     elif values.dtype == object and not parsing.holds_days(values):
         column.reader = "Timestamp"
-    found = parsing.times(values, column.spelling)
-    column.zone = found.dt.tz and dtypes.zone_name(found.dt.tz)
+    parsed = parsing.times(values, column.spelling)
+    column.zone = parsed.dt.tz and dtypes.zone_name(parsed.dt.tz)
     first, last = _limits(column)
-    seconds = _clock(column, found).astype("M8[s]")
+    seconds = _naive_times(column, parsed).astype("M8[s]")
     if (bad := (seconds < first) | (seconds > last)).any():
         raise ValueError(
             f"The column {column.name!r} holds {seconds[bad][0]}, but its dates must lie from "
             f"{first} to {last}. Correct it or make it missing."
         )
     if column.zone and (seconds != seconds.astype("M8[D]")).any():
-        column.wall_clock = found.dt.time.nunique() == 1  # Such days are not all 24 hours apart.
-    times = _clock(column, found)
+        column.wall_clock = parsed.dt.time.nunique() == 1  # Such days are not all 24 hours apart.
+    times = _naive_times(column, parsed)
     days = times.astype("M8[D]")
-    following = days + np.timedelta64(1, "D")
-    column.month_end = bool(((days == times) & (following.astype("M8[M]") == following)).all())
+    next_days = days + np.timedelta64(1, "D")
+    column.month_end = bool(((days == times) & (next_days.astype("M8[M]") == next_days)).all())
     column.unit = "M" if column.month_end else _unit(times)
     counts = times.astype(f"M8[{column.unit}]").astype(np.int64)
     if 2 * len(np.unique(counts)) < len(np.unique(times)):
@@ -47,7 +47,7 @@ def describe(column: Column, values: pd.Series, spelling: str | None) -> None:
 
 def numbers(column: Column, values: pd.Series) -> np.ndarray:
     """Return dates, none missing, as counts of the column's unit from its origin."""
-    times = _clock(column, parsing.times(values, column.spelling))
+    times = _naive_times(column, parsing.times(values, column.spelling))
     return column.from_origin(times.astype(f"M8[{column.unit}]").astype(np.int64))
 
 
@@ -55,19 +55,19 @@ def values(column: Column, numbers: np.ndarray) -> pd.Series:
     """Undo `numbers`."""
     unit = f"M8[{column.unit}]"
     first, last = _limits(column).astype(unit).astype(np.int64).tolist()
-    found = pd.Series(column.integers(numbers, first, last, np.dtype(np.int64)).astype(unit))
-    found = found + pd.offsets.MonthEnd(0) if column.month_end else found
+    times = pd.Series(column.integers(numbers, first, last, np.dtype(np.int64)).astype(unit))
+    times = times + pd.offsets.MonthEnd(0) if column.month_end else times
     if column.zone:
         zone = dtypes.zone(column.zone)
-        found = _localized(found, zone if column.wall_clock else "UTC").dt.tz_convert(zone)
+        times = _localized(times, zone if column.wall_clock else "UTC").dt.tz_convert(zone)
     if column.spelling:
-        found = found.astype(str)
+        times = times.astype(str)
     elif column.dtype == "object" and not column.reader:
-        found = found.dt.date
-    return found.astype(dtypes.parse(column.dtype))
+        times = times.dt.date
+    return times.astype(dtypes.parse(column.dtype))
 
 
-def _clock(column: Column, times: pd.Series) -> np.ndarray:
+def _naive_times(column: Column, times: pd.Series) -> np.ndarray:
     """Return times with no zone: in UTC if they had one, unless the wall clock is what counts."""
     zone = dtypes.zone(column.zone) if column.zone else None
     if times.dt.tz is None and zone and not column.wall_clock:

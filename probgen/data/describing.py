@@ -34,52 +34,56 @@ def describe(
     elif kind == "date":
         dates.describe(column, present, details or None)
     else:
-        _describe_numbers(column, values, details, may_close=inferred and not context)
+        _describe_numbers(column, values, details, may_be_ordinal=inferred and not context)
     if column.gaps and not column.labels:
         column.usual = float(column.numbers(present).mean())
     if not context:
-        _check_comes_back(column, present, stored.dtype)
+        _check_round_trip(column, present, stored.dtype)
     return column
 
 
-def _check_comes_back(column: Column, values: pd.Series, dtype: Any) -> None:
+def _check_round_trip(column: Column, values: pd.Series, dtype: Any) -> None:
     """Refuse, before any training, a column that a saved model could not write as it came."""
     if not (column.labels or column.levels or column.storage or column.zone):
         return
     exact = column.labels or (column.levels and values.dtype.kind in "iu")
-    some = values.drop_duplicates() if exact else values.iloc[:1]
-    back = column.values(column.numbers(some))
-    back.array.take([0])  # pandas cannot index every Arrow type, and `impute` has to.
-    if (column.storage and back.dtype != dtype) or (
-        exact and dtypes.unwrapped(back).tolist() != some.tolist()
+    examples = values.drop_duplicates() if exact else values.iloc[:1]
+    round_trip = column.values(column.numbers(examples))
+    round_trip.array.take([0])  # pandas cannot index every Arrow type, and `impute` has to.
+    if (column.storage and round_trip.dtype != dtype) or (
+        exact and dtypes.unwrapped(round_trip).tolist() != examples.tolist()
     ):
         raise TypeError("a model's file cannot hold its values exactly")
 
 
-def _describe_numbers(column: Column, values: pd.Series, details: Any, *, may_close: bool) -> None:
+def _describe_numbers(
+    column: Column, values: pd.Series, details: Any, *, may_be_ordinal: bool
+) -> None:
     if column.kind == "ordinal" and pd.to_numeric(values.astype(object), "coerce").isna().all():
         raise ValueError(
             f"The column {column.name!r} is to be ordinal, but its values have no order. Make them "
             "numbers or a pandas categorical, or give it the type categorical."
         )
     x, present = parsing.numbers(values).dropna(), values.dropna()
-    held = pd.api.types.infer_dtype(present)
-    if held in ("integer", "string"):  # A gap among objects has made floats of them.
+    value_type = pd.api.types.infer_dtype(present)
+    if value_type in ("integer", "string"):  # A gap among objects has made floats of them.
         x = parsing.numbers(present)
     exact: np.ndarray = x.to_numpy(getattr(x.dtype, "numpy_dtype", None))
     if not np.isfinite(exact).all():
         raise ValueError(f"The column {values.name!r} holds an infinity. Make it missing.")
     column.dtype = str(x.dtype)
-    if held == "decimal":
+    if value_type == "decimal":
         column.reader = "Decimal"
-    elif values.dtype == object and held in ("integer", "floating", "mixed-integer-float"):
+    elif values.dtype == object and value_type in ("integer", "floating", "mixed-integer-float"):
         column.storage = column.storage or "object"
     elif values.dtype.kind not in "biuf":  # Numbers written as text come back as numbers.
         column.storage = None
-    supports.describe(column, exact, details, may_close=may_close)
+    supports.describe(column, exact, details, may_be_ordinal=may_be_ordinal)
     if len(column.levels) > MAX_LABELS:
         raise _too_many(column, len(column.levels), MAX_LABELS)
-    wide = held in ("integer", "decimal") and (column.reader or np.abs(exact * 1.0).max() >= 2**53)
+    wide = value_type in ("integer", "decimal") and (
+        column.reader or np.abs(exact * 1.0).max() >= 2**53
+    )
     if wide and len(np.unique(column.numbers(present))) < present.nunique():
         raise ValueError(
             f"The column {values.name!r} has values that differ only past the 16 digits of "
@@ -90,25 +94,25 @@ def _describe_numbers(column: Column, values: pd.Series, details: Any, *, may_cl
 def _describe_labels(column: Column, values: pd.Series) -> None:
     categorical = isinstance(values.dtype, pd.CategoricalDtype)
     if categorical:
-        found = values.cat.remove_unused_categories().cat.categories.tolist()
+        labels = values.cat.remove_unused_categories().cat.categories.tolist()
     else:
-        found = values.drop_duplicates().tolist()
-        found = sorted(found, key=None if values.dtype.kind in "biuf" else parsing.key)
-    if len(found) > (most := 2 if column.kind == "boolean" else MAX_LABELS):
-        raise _too_many(column, len(found), most)
-    column.labels, column.step = list(map(dtypes.plain, found)), 1.0
+        labels = values.drop_duplicates().tolist()
+        labels = sorted(labels, key=None if values.dtype.kind in "biuf" else parsing.key)
+    if len(labels) > (limit := 2 if column.kind == "boolean" else MAX_LABELS):
+        raise _too_many(column, len(labels), limit)
+    column.labels, column.step = list(map(dtypes.plain, labels)), 1.0
     column.ordered = getattr(values.dtype, "ordered", values.dtype.kind in "biuf")
-    held = values.cat.categories.dtype if categorical else values.dtype
-    column.reader = dtypes.reader_of(found) if held == np.dtype(object) else None
+    label_dtype = values.cat.categories.dtype if categorical else values.dtype
+    column.reader = dtypes.reader_of(labels) if label_dtype == np.dtype(object) else None
     if categorical:
         declared = values.cat.categories  # Unused ones too, unless they could be identifiers.
-        kept = len(declared) <= len(found) + 10 or isinstance(held, pd.IntervalDtype)
-        column.categories = list(map(dtypes.plain, declared if kept else found))
-        column.category_dtype = dtypes.name(held)
+        kept = len(declared) <= len(labels) + 10 or isinstance(label_dtype, pd.IntervalDtype)
+        column.categories = list(map(dtypes.plain, declared if kept else labels))
+        column.category_dtype = dtypes.name(label_dtype)
 
 
-def _too_many(column: Column, count: int, most: int) -> ValueError:
+def _too_many(column: Column, count: int, limit: int) -> ValueError:
     return ValueError(
         f"The column {column.name!r} has {count} different values, and the type {column.kind} "
-        f"allows {most}. Merge some, or give it another type."
+        f"allows {limit}. Merge some, or give it another type."
     )

@@ -110,13 +110,13 @@ def zone(text: str) -> Any:
 def unwrapped(values: pd.Series) -> pd.Series:
     """Return an Arrow or Sparse column as an ordinary one with the same values."""
     if isinstance(values.dtype, pd.SparseDtype):
-        found = pd.Series(np.asarray(values), dtype=object if values.dtype.kind == "O" else None)
+        series = pd.Series(np.asarray(values), dtype=object if values.dtype.kind == "O" else None)
     elif isinstance(values.dtype, pd.ArrowDtype):
-        found = _from_arrow(pa.table({"": values.array})[0].combine_chunks())
+        series = _from_arrow(pa.table({"": values.array})[0].combine_chunks())
     else:
         return values
-    found.index, found.name = values.index, values.name
-    return found
+    series.index, series.name = values.index, values.name
+    return series
 
 
 def wrapped(values: pd.Series, dtype: Any) -> pd.Series:
@@ -126,8 +126,8 @@ def wrapped(values: pd.Series, dtype: Any) -> pd.Series:
     kind = dtype.pyarrow_dtype
     if pa.types.is_decimal(kind):
         digits, step = Context(kind.precision), Decimal(1).scaleb(-kind.scale)
-        most = digits.multiply(10**kind.precision - 1, step)
-        inside = (min(max(Decimal(v), most.copy_negate()), most) for v in values)
+        largest = digits.multiply(10**kind.precision - 1, step)
+        inside = (min(max(Decimal(v), largest.copy_negate()), largest) for v in values)
         array = pa.array([digits.quantize(v, step) for v in inside], kind)
     else:
         array = pa.array(values).cast(kind)

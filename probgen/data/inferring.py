@@ -16,7 +16,7 @@ from probgen.data.describing import describe
 
 MAX_COLUMNS = 50_000
 MAX_INFERRED_LABELS = 1000
-_TRUTHS = ({"false", "true"}, {"no", "yes"}, {"n", "y"}, {"f", "t"}, {"0", "1"})
+_BOOLEAN_LABELS = ({"false", "true"}, {"no", "yes"}, {"n", "y"}, {"f", "t"}, {"0", "1"})
 _ID = re.compile(r"(^|[\W_])(?i:id|uuid|guid|ssn)$|[a-z](Id|ID)$")
 _NUMBER = "(id|no|nr|num|number|code|key|ref|account)"
 # Whole words, or their ends as in "surname": not "tournament", "personal" or "customer_income".
@@ -53,9 +53,9 @@ def infer(
     given = _by_column({names.get(n, n): kind for n, kind in (types or {}).items()}, list(frame))
     columns, left_out = [], {}
     for original, (name, values) in zip(originals, frame.items(), strict=True):
-        usual = "continuous" if plain and values.dtype.kind in "biuf" else None
+        default = "continuous" if plain and values.dtype.kind in "biuf" else None
         try:
-            columns.append(_column(values, given.get(str(name), usual), context))
+            columns.append(_column(values, given.get(str(name), default), context))
             columns[-1].name_reader = _name_reader(original)
         except LeftOut as reason:
             left_out[str(name)] = str(reason)
@@ -80,13 +80,13 @@ def _by_column(types: Mapping[Any, Any], names: list[Any]) -> dict[str, Any]:
     for name in names:
         if str(name) not in stated:
             loose.setdefault(parsing.key(name), []).append(str(name))
-    found = {}
+    by_name = {}
     for name, kind in types.items():
         matches = [str(name)] if str(name) in exact else loose.get(parsing.key(name), [])
         if len(matches) != 1:
             raise ValueError(f"A type is given for {name!r}, but the columns are {names}.")
-        found[matches[0]] = kind
-    return found
+        by_name[matches[0]] = kind
+    return by_name
 
 
 def _name_reader(name: Any) -> str | None:
@@ -98,7 +98,7 @@ def _name_reader(name: Any) -> str | None:
 
 
 def _column(stored: pd.Series, given: Any, context: bool) -> Column:
-    kind, details = _stated(given, stored.name)
+    kind, details = _parse_type(given, stored.name)
     if kind == "ignore":
         raise LeftOut("ignored")
     values = dtypes.unwrapped(stored)
@@ -113,7 +113,7 @@ def _column(stored: pd.Series, given: Any, context: bool) -> Column:
     return column
 
 
-def _stated(given: Any, name: Any) -> tuple[str | None, Any]:
+def _parse_type(given: Any, name: Any) -> tuple[str | None, Any]:
     """Split "bounded:0:10", (0, 10) or "date:%d/%m/%Y" into a kind and its details."""
     if given is None:
         return None, None
@@ -132,26 +132,31 @@ def _stated(given: Any, name: Any) -> tuple[str | None, Any]:
 
 
 def _kind(values: pd.Series, context: bool) -> str:
-    held, distinct = pd.api.types.infer_dtype(values), pd.Series(values.astype(object).unique())
+    value_type, distinct = (
+        pd.api.types.infer_dtype(values),
+        pd.Series(values.astype(object).unique()),
+    )
     if parsing.holds_dates(values):
         return "date"
-    if held in ("timedelta64", "timedelta", "time", "period", "interval", "complex", "bytes"):
+    if value_type in ("timedelta64", "timedelta", "time", "period", "interval", "complex", "bytes"):
         raise ValueError(
-            f"The column {values.name!r} holds values of type {held}, which cannot be modelled. "
-            "Turn them into numbers or dates, or give the column the type ignore."
+            f"The column {values.name!r} holds values of type {value_type}, which cannot be "
+            "modelled. Turn them into numbers or dates, or give the column the type ignore."
         )
-    if len(distinct) <= 2 and (held == "boolean" or set(map(parsing.key, distinct)) in _TRUTHS):
+    if len(distinct) <= 2 and (
+        value_type == "boolean" or set(map(parsing.key, distinct)) in _BOOLEAN_LABELS
+    ):
         return "boolean"
     if values.dtype.kind in "iuf":
         return _numeric_kind(values, len(distinct), context)
-    if held != "categorical":
+    if value_type != "categorical":
         if parsing.looks_like_dates(values):
             return "date"
         numeric = pd.to_numeric(distinct.iloc[:1000], errors="coerce").notna()
         padded = distinct.iloc[:1000].astype(str).str.match(r"0\d").any()  # As postcodes are.
-        if numeric.mean() > 0.6 and not padded and (held != "string" or len(distinct) > 10):
+        if numeric.mean() > 0.6 and not padded and (value_type != "string" or len(distinct) > 10):
             return _numeric_kind(parsing.numbers(values), len(distinct), context)
-    _check_categories(values, distinct.astype(str), declared=held == "categorical")
+    _check_categories(values, distinct.astype(str), declared=value_type == "categorical")
     return "categorical"
 
 
@@ -185,17 +190,19 @@ def _order_labels(columns: list[Column], frame: pd.DataFrame) -> None:
     """Put unordered labels in the order that the other columns best predict.
 
     A label is an interval on a line, so neighbours should go with similar rows. This is Fisher's
-    first discriminant, on the ranks of the other columns.
+    first linear discriminant, on the ranks of the other columns.
     """
-    loose = [c for c in columns if len(c.labels) > 2 and not (c.ordered or c.kind == "ordinal")]
-    known = [c for c in columns if len(c.labels) <= 2 or c.ordered][:256]
-    if not loose or not known:
+    unordered = [c for c in columns if len(c.labels) > 2 and not (c.ordered or c.kind == "ordinal")]
+    predictors = [c for c in columns if len(c.labels) <= 2 or c.ordered][:256]
+    if not unordered or not predictors:
         return
-    ranks = pd.DataFrame({i: c.numbers(frame[c.name]) for i, c in enumerate(known)}).rank(pct=True)
-    axes, sizes, _ = np.linalg.svd((ranks - ranks.mean()).fillna(0), full_matrices=False)
-    white = pd.DataFrame(axes * (sizes > 1e-8))
-    for column in loose:
-        groups = white.groupby(column.numbers(frame[column.name]))
+    ranks = pd.DataFrame({i: c.numbers(frame[c.name]) for i, c in enumerate(predictors)}).rank(
+        pct=True
+    )
+    axes, singular_values, _ = np.linalg.svd((ranks - ranks.mean()).fillna(0), full_matrices=False)
+    whitened = pd.DataFrame(axes * (singular_values > 1e-8))
+    for column in unordered:
+        groups = whitened.groupby(column.numbers(frame[column.name]))
         means = groups.mean()
         direction = np.linalg.svd(means.mul(groups.size() ** 0.5, axis=0), False)[2][0]
         scores = (means @ direction).reindex(np.arange(len(column.labels)), fill_value=0)

@@ -23,15 +23,15 @@ def merged(values: pd.Series, drawn: pd.Series, column: Column | None) -> pd.Ser
         drawn = _as_written(parsing.times(drawn, "ISO8601"), given, column)
     if isinstance(given.dtype, pd.CategoricalDtype):
         known, labels = given.cat.categories, pd.Index(drawn.to_numpy(object)).infer_objects()
-        places = pd.Index(known, dtype=object).get_indexer(labels.astype(object))
-        given = given.cat.add_categories(labels[places < 0].unique()) if -1 in places else given
+        indices = pd.Index(known, dtype=object).get_indexer(labels.astype(object))
+        given = given.cat.add_categories(labels[indices < 0].unique()) if -1 in indices else given
         values = given if isinstance(values.dtype, pd.CategoricalDtype) else values
     if (fitted := _cast(drawn, given.dtype, values.dtype)) is None:
         both = pd.concat([given.astype(object), drawn.astype(object)])
     else:
         both = pd.concat([values, fitted])
-    places = np.where(gaps, len(gaps) + gaps.cumsum() - 1, np.arange(len(gaps)))
-    result = both.iloc[places].set_axis(values.index)
+    indices = np.where(gaps, len(gaps) + gaps.cumsum() - 1, np.arange(len(gaps)))
+    result = both.iloc[indices].set_axis(values.index)
     if fitted is None and (narrow := result.infer_objects()).tolist() == result.tolist():
         return narrow
     return result
@@ -42,12 +42,12 @@ def _cast(drawn: pd.Series, dtype: Any, storage: Any) -> pd.Series | None:
     with suppress(TypeError, ValueError, NotImplementedError), np.errstate(all="ignore"):
         if isinstance(dtype, pd.CategoricalDtype):
             codes = dtype.categories.astype(object).get_indexer(pd.Index(drawn, dtype=object))
-            found = pd.Series(pd.Categorical.from_codes(codes, dtype=dtype))
+            cast = pd.Series(pd.Categorical.from_codes(codes, dtype=dtype))
         else:
-            found = drawn.astype(dtype)
+            cast = drawn.astype(dtype)
         rounded = dtype.kind == drawn.dtype.kind and dtype.kind in "fM"
-        if rounded or isinstance(dtype, pd.StringDtype) or found.tolist() == drawn.tolist():
-            return dtypes.wrapped(found, storage)
+        if rounded or isinstance(dtype, pd.StringDtype) or cast.tolist() == drawn.tolist():
+            return dtypes.wrapped(cast, storage)
     return None
 
 

@@ -30,16 +30,16 @@ def numbers(values: pd.Series) -> pd.Series:
     if values.dtype.kind in "biuf":
         return values
     objects = values.astype(object)
-    found = pd.to_numeric(objects, errors="coerce")
-    if found.hasnans and found.abs().max() >= 2**53:  # A gap must not round large integers.
-        found = pd.to_numeric(objects, errors="coerce", dtype_backend="numpy_nullable")
-    if (bad := (found.isna() & values.notna()).to_numpy()).any():
+    parsed = pd.to_numeric(objects, errors="coerce")
+    if parsed.hasnans and parsed.abs().max() >= 2**53:  # A gap must not round large integers.
+        parsed = pd.to_numeric(objects, errors="coerce", dtype_backend="numpy_nullable")
+    if (bad := (parsed.isna() & values.notna()).to_numpy()).any():
         raise ValueError(
             f"The column {values.name!r} holds {values[bad].iloc[0]!r} in row {bad.argmax()} "
             "(counting from 0), which is not a number. Correct it or leave the cell empty, or give "
             "the column the type categorical."
         )
-    return found
+    return parsed
 
 
 def holds_dates(values: pd.Series) -> bool:
@@ -53,25 +53,25 @@ def holds_days(values: pd.Series) -> bool:
 
 
 def looks_like_dates(text: pd.Series) -> bool:
-    some = [str(value).strip() for value in text.iloc[:200]]
-    shaped = [value for value in some if _DATE.fullmatch(value)]
-    return len(shaped) > 0.8 * len(some) and bool(_spellings(pd.Series(shaped[:20])))
+    sample = [str(value).strip() for value in text.iloc[:200]]
+    shaped = [value for value in sample if _DATE.fullmatch(value)]
+    return len(shaped) > 0.8 * len(sample) and bool(_guess_formats(pd.Series(shaped[:20])))
 
 
 def spelling(values: pd.Series, likely: str | None = None) -> str:
     """Return the one format in which all of a column's text reads as dates."""
     text = pd.Series(values.dropna().unique()).astype(str).str.strip()
-    formats = [likely, *_spellings(text)] if likely else _spellings(text)
+    formats = [likely, *_guess_formats(text)] if likely else _guess_formats(text)
     read = {form: pd.to_datetime(text, format=form, errors="coerce", utc=True) for form in formats}
-    whole = [form for form in read if read[form].notna().all()]
-    if not whole:
+    complete = [form for form in read if read[form].notna().all()]
+    if not complete:
         best = max(read.values(), key=lambda dates: dates.count(), default=None)
         odd = (text if best is None else text[best.isna()]).iloc[0]
         raise ValueError(
             f"The column {values.name!r} holds {odd!r}, which is no date, or is not written as the "
             "others are. Write them all as 2024-12-31."
         )
-    first, *others = whole
+    first, *others = complete
     if first != likely and (rivals := [f for f in others if not read[f].equals(read[first])]):
         raise ValueError(
             f"In the column {values.name!r}, {text[read[first] != read[rivals[0]]].iloc[0]!r} may "
@@ -98,17 +98,19 @@ def times(values: pd.Series, likely: str | None) -> pd.Series:
             f"The column {values.name!r} holds {values[aware].iloc[0]}, with a time zone, and "
             f"{values[~aware].iloc[0]}, with none. Give one to all of its times, or to none."
         )
-    found = pd.to_datetime(values, format=form, utc=bool(aware.any()))
-    return found.dt.tz_convert(zones[0]) if any(zones) and len(set(map(str, zones))) == 1 else found
+    parsed = pd.to_datetime(values, format=form, utc=bool(aware.any()))
+    return (
+        parsed.dt.tz_convert(zones[0]) if any(zones) and len(set(map(str, zones))) == 1 else parsed
+    )
 
 
-def _spellings(text: pd.Series) -> list[str]:
-    some = text.iloc[:: max(1, len(text) // 20)]
+def _guess_formats(text: pd.Series) -> list[str]:
+    sample = text.iloc[:: max(1, len(text) // 20)]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # That a guess went against dayfirst.
-        found = [guess_datetime_format(v, first) for first in (False, True) for v in some]
-    formats = [form for form in found if form and not re.match("%Y.%d", form)]
+        guesses = [guess_datetime_format(v, first) for first in (False, True) for v in sample]
+    formats = [form for form in guesses if form and not re.match("%Y.%d", form)]
     if formats and all(form.startswith("%Y-%m-%d") and "%z" not in form for form in formats):
         return ["ISO8601"]  # Which lets midnight go without its time.
-    fitting = (f for f in _SHORT_YEARS if pd.to_datetime(some, format=f, errors="coerce").count())
+    fitting = (f for f in _SHORT_YEARS if pd.to_datetime(sample, format=f, errors="coerce").count())
     return list(dict.fromkeys(formats or fitting))

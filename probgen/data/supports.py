@@ -1,4 +1,4 @@
-"""Working out where a numeric column's values can lie: its range, its grid and its spikes."""
+"""Inferring a numeric column's support: its bounds, its grid and its point masses (spikes)."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ MAX_DECIMALS = 6
 MAX_SPIKES = 3
 MAX_ROWS = 100_000
 # Up to here, float64 holds a whole number with digits to spare for the interval around it.
-MAX_WHOLE = 2**44
+MAX_INTEGER = 2**44
 
 
 def kind(x: np.ndarray) -> str:
@@ -19,17 +19,17 @@ def kind(x: np.ndarray) -> str:
     low, high = x.min(), x.max()
     if low < 0 or low == high:
         return "real"
-    # Shares and percentages, if they come near their upper end.
+    # Proportions and percentages, if they come near their upper end.
     if (0.9 <= high <= 1 and low < 0.6) or (high == 100 and low < 60):
         return "bounded"
     return "count" if (x == x.round()).all() else "positive"
 
 
-def describe(column: Column, exact: np.ndarray, details: Any, *, may_close: bool) -> None:
+def describe(column: Column, exact: np.ndarray, details: Any, *, may_be_ordinal: bool) -> None:
     """Fill in a numeric column's support from its values.
 
     Args:
-        may_close: Whether it becomes ordinal if there is evidence that no other values occur.
+        may_be_ordinal: Whether it becomes ordinal if there is evidence that no other values occur.
     """
     x, precision = exact.astype(np.float64), np.float32 if exact.dtype == np.float32 else np.float64
     _check_magnitude(column, x, precision)
@@ -57,7 +57,7 @@ def describe(column: Column, exact: np.ndarray, details: Any, *, may_close: bool
         return
     column.step = _grid(x, precision)
     if column.kind == "ordinal" or (
-        may_close and not column.origin and ordinals.is_closed(x, column.step)
+        may_be_ordinal and not column.origin and ordinals.is_closed(x, column.step)
     ):
         column.kind, column.levels = "ordinal", np.unique(x).tolist()
         column.step, column.low, column.high = column.step or 1.0, None, None
@@ -71,9 +71,9 @@ def describe(column: Column, exact: np.ndarray, details: Any, *, may_close: bool
         column.bend = _bend(stretched - (column.low - column.step / 2))
 
 
-def common_divisor(whole: np.ndarray) -> float:
-    """Return the step of whole numbers. A few may share a divisor by chance, so they get 1."""
-    distinct = np.unique(whole)
+def common_divisor(integers: np.ndarray) -> float:
+    """Return the GCD of integers. A few may share a divisor by chance, so they get 1."""
+    distinct = np.unique(integers)
     usable = len(distinct) >= 10 and np.abs(distinct).max() < 2**53
     return float(np.gcd.reduce(distinct.astype(np.int64))) if usable else 1.0
 
@@ -89,29 +89,33 @@ def _check_magnitude(column: Column, x: np.ndarray, precision: type[np.floating]
 
 
 def _is_far_from_zero(x: np.ndarray) -> bool:
-    return bool(np.abs(x).max() > MAX_WHOLE and np.abs(x).min() > 8 * np.ptp(x))
+    return bool(np.abs(x).max() > MAX_INTEGER and np.abs(x).min() > 8 * np.ptp(x))
 
 
 def _grid(x: np.ndarray, precision: type[np.floating]) -> float:
     """Return the coarsest step on which all the values lie, or else nearly all, or else 0."""
-    slack, nearly = 4 * float(np.finfo(precision).eps), 0.0
-    if (x == x.round()).all() and np.abs(x).max() < min(MAX_WHOLE, 1 / slack):
+    tolerance, approximate_step = 4 * float(np.finfo(precision).eps), 0.0
+    if (x == x.round()).all() and np.abs(x).max() < min(MAX_INTEGER, 1 / tolerance):
         return common_divisor(x)
     for decimals in range(MAX_DECIMALS + 1):
         scaled = x * 10**decimals
-        if slack * np.abs(scaled).max() > 0.02:  # Any number would seem to lie on this grid.
+        if tolerance * np.abs(scaled).max() > 0.02:  # Any number would seem to lie on this grid.
             break
-        on = np.abs(scaled - scaled.round()) <= slack * np.abs(scaled)
-        if on.all():
+        on_grid = np.abs(scaled - scaled.round()) <= tolerance * np.abs(scaled)
+        if on_grid.all():
             return common_divisor(scaled.round()) / 10**decimals
         # Counted over different values too, since a spike may be nearly all of the rows.
-        if not nearly and on.mean() >= 0.98 and len(np.unique(x[on])) > 3 * len(np.unique(x[~on])):
-            nearly = 10.0**-decimals
-    return nearly
+        if (
+            not approximate_step
+            and on_grid.mean() >= 0.98
+            and len(np.unique(x[on_grid])) > 3 * len(np.unique(x[~on_grid]))
+        ):
+            approximate_step = 10.0**-decimals
+    return approximate_step
 
 
 def _spikes(x: np.ndarray, column: Column) -> list[list[float]]:
-    """Return the values that are far more common than the rest, each with a width to stand on."""
+    """Return the point masses: values far more common than the rest, each with its code's width."""
     values, counts = np.unique(x, return_counts=True)
     top = np.argsort(-counts, kind="stable")[: MAX_SPIKES + 1]
     chosen = np.zeros(len(values), bool)
@@ -124,18 +128,22 @@ def _spikes(x: np.ndarray, column: Column) -> list[list[float]]:
     rest = x[~np.isin(x, values[chosen])]
     if len(rest) == 0:
         return [[float(value), float(np.ptp(x))] for value in values]
-    spread = 2 * np.subtract(*np.quantile(rest, [0.75, 0.25])) or np.ptp(x)
-    widths = spread * np.minimum(counts[chosen] / len(rest), 2)
+    scale = 2 * np.subtract(*np.quantile(rest, [0.75, 0.25])) or np.ptp(x)
+    widths = scale * np.minimum(counts[chosen] / len(rest), 2)
     return [[float(at), float(width)] for at, width in zip(values[chosen], widths, strict=True)]
 
 
 def _bend(distance: np.ndarray) -> float:
     """Return the scale of the softplus whose inverse makes these distances most nearly normal."""
-    if distance.min() >= distance.std():  # The end is out of sight, so the code stays straight.
+    if distance.min() >= distance.std():  # The bound is far from the data, so the code is linear.
         return float(distance.min() / 8)
 
-    def fit(bend: float) -> float:
-        log_slope = np.log(-np.expm1(-distance / bend))
-        return -np.log(np.std(distance + bend * log_slope)) - log_slope.mean()
+    def log_likelihood(bend: float) -> float:
+        log_jacobian = np.log(-np.expm1(-distance / bend))
+        return -np.log(np.std(distance + bend * log_jacobian)) - log_jacobian.mean()
 
-    return float(max([*np.quantile(distance, [0.01, 0.1, 0.5, 0.9]), 10 * distance.max()], key=fit))
+    return float(
+        max(
+            [*np.quantile(distance, [0.01, 0.1, 0.5, 0.9]), 10 * distance.max()], key=log_likelihood
+        )
+    )

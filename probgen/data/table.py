@@ -50,10 +50,10 @@ class Table:
 
     def numbers(self, frame: DataFrame, what: str, *, new_labels: bool = False) -> np.ndarray:
         """Return the table's columns as an array, in float32 if that is what they all are."""
-        found = select(frame, self.names, what)
-        single = all(values.dtype == np.float32 for values in found)
-        x = np.empty((len(frame), len(found)), np.float32 if single else np.float64)
-        for i, (column, values) in enumerate(zip(self.columns, found, strict=True)):
+        series = select(frame, self.names, what)
+        all_float32 = all(values.dtype == np.float32 for values in series)
+        x = np.empty((len(frame), len(series)), np.float32 if all_float32 else np.float64)
+        for i, (column, values) in enumerate(zip(self.columns, series, strict=True)):
             x[:, i] = column.numbers(values, new_labels=new_labels)
         return x
 

@@ -41,13 +41,13 @@ def call(
 
     outputs = result if isinstance(result, tuple | list) else (result,)
     expected = (math.prod(batch), *shape)
-    found = [tuple(v.shape) if isinstance(v, Tensor) else type(v).__name__ for v in outputs]
-    if found != [expected] * (1 + pair):
+    shapes = [tuple(v.shape) if isinstance(v, Tensor) else type(v).__name__ for v in outputs]
+    if shapes != [expected] * (1 + pair):
         names = "(prediction, variance)" if t is not None else "(mean, logvar)"
         wanted = f"a pair {names}, each" if pair else "one tensor"
         raise ValueError(
             f"The {role} must return {wanted} of shape {expected} for an input of shape "
-            f"{tuple(args[0].shape)}, but it returned {', '.join(map(str, found))}. Change its "
+            f"{tuple(args[0].shape)}, but it returned {', '.join(map(str, shapes))}. Change its "
             "last layer, or the sizes that the model was built with."
         )
     # Under mixed precision only the network runs in bfloat16, never the densities.

@@ -22,11 +22,11 @@ def stages(shape: tuple[int, ...], width: int) -> list[Stage]:
             f"Images of shape {shape} seem to have their channels last. Put them first, as "
             "(N, C, H, W): numpy.moveaxis(images, -1, 1)."
         )
-    found = [(width, rows, cols)]
+    shapes = [(width, rows, cols)]
     while max(rows, cols) > 7:
         rows, cols = (rows + 1) // 2, (cols + 1) // 2
-        found.append((2 * width, rows, cols))
-    return found
+        shapes.append((2 * width, rows, cols))
+    return shapes
 
 
 def conv(inputs: int, outputs: int, stride: int = 1) -> nn.Conv2d:
@@ -34,7 +34,7 @@ def conv(inputs: int, outputs: int, stride: int = 1) -> nn.Conv2d:
 
 
 class Block(nn.Module):
-    """A residual pair of convolutions. An embedding, if any, scales and shifts between them."""
+    """A residual pair of convolutions, with FiLM conditioning on an embedding, if any."""
 
     def __init__(self, channels: int, embedding: int = 0) -> None:
         super().__init__()
@@ -108,7 +108,7 @@ class ConvDecoder(nn.Module):
 
 
 class UNet(nn.Module):
-    """Maps (x_t, t) to what `MLPDenoiser` does, starting at zero."""
+    """A U-Net with the inputs and outputs of `MLPDenoiser`. Its initial output is zero."""
 
     def __init__(
         self, shape: Stage, timesteps: int, context: int, width: int, depth: int, pair: bool
@@ -118,7 +118,7 @@ class UNet(nn.Module):
         self.steps = StepFeatures(timesteps)
         self.embed = nn.Linear(self.steps.width + context, embedding)
         self.down = levels([shape, *path], depth, embedding)
-        # Convolutions alone would have to work out where in the image they are.
+        # A learned positional embedding, since convolutions are translation-equivariant.
         self.position = nn.Parameter(torch.zeros(path[0]))
         self.up = levels(path[::-1], depth, embedding)
         self.last, self.pair = zeroed(conv(width, shape[0] * (1 + pair))), pair

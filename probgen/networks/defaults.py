@@ -20,15 +20,15 @@ class Size(NamedTuple):
 def size(shape: tuple[int, ...], width: int | None, depth: int | None, *, diffusion: bool) -> Size:
     """Fill in whichever of width and depth the user left open."""
     if len(shape) == 3:
-        usual = Size(32 if diffusion else 16, 1)
+        default = Size(32 if diffusion else 16, 1)
     else:
         cells = math.prod(shape)
         # A denoiser must carry every cell through its hidden layers; a VAE compresses them.
-        fitting = max(128, 2 * cells) if diffusion else max(64, min(2 * cells, 384))
-        usual = Size(min(32 * math.ceil(fitting / 32), 2048), 3 if diffusion else 1)
+        units = max(128, 2 * cells) if diffusion else max(64, min(2 * cells, 384))
+        default = Size(min(32 * math.ceil(units / 32), 2048), 3 if diffusion else 1)
     return Size(
-        usual.width if width is None else check_int("width", width),
-        usual.depth if depth is None else check_int("depth", depth),
+        default.width if width is None else check_int("width", width),
+        default.depth if depth is None else check_int("depth", depth),
     )
 
 
@@ -51,5 +51,5 @@ def denoiser(shape: Any, timesteps: int, context: int, size: Size, pair: bool) -
 
 
 def latent_dim(shape: tuple[int, ...]) -> int:
-    """Return a latent size that is ample: a VAE switches off the dimensions it does not need."""
+    """Return an ample latent size: those that a VAE does not need collapse to the prior."""
     return min(max(math.prod(shape), 2), 32)

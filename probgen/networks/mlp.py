@@ -17,7 +17,7 @@ def join(x: Tensor, context: Tensor | None) -> Tensor:
 
 
 def zeroed(layer: nn.Module) -> nn.Module:
-    """Make a layer start by putting out zeros."""
+    """Zero-initialise a layer."""
     for parameter in layer.parameters():
         nn.init.zeros_(parameter)
     return layer
@@ -26,8 +26,8 @@ def zeroed(layer: nn.Module) -> nn.Module:
 class ResidualMLP(nn.Module):
     """A linear map, `depth` residual blocks and another linear map.
 
-    Nothing is normalised or squashed, so far from the data the output grows linearly, as the
-    right answer does. The input is groups of these sizes side by side, such as x and a context.
+    There is no normalisation or saturation, so far from the data the output grows linearly, as the
+    optimal one does. The input concatenates groups of these sizes, such as x and a context.
     """
 
     def __init__(self, inputs: Sequence[int], outputs: int, width: int, depth: int) -> None:
@@ -36,8 +36,9 @@ class ResidualMLP(nn.Module):
         self.inner = nn.ModuleList(nn.Linear(width, width) for _ in range(depth))
         self.outer = nn.ModuleList(nn.Linear(width, width) for _ in range(depth))
         self.last = nn.Linear(width, outputs)
-        # torch's own first weights are so small that the network starts out linear, and sits
-        # for thousands of steps on the best Gaussian. Each group counts alike, however narrow.
+        # He initialisation, with equal variance from each group, however narrow. torch's default is
+        # so small that the network starts out linear, and sits for thousands of steps on the best
+        # Gaussian.
         with torch.no_grad():
             groups = self.first.weight.split([size for size in inputs if size], 1)
             for weight in groups:
@@ -58,7 +59,7 @@ class ResidualMLP(nn.Module):
 
     @torch.no_grad()
     def become_linear(self, matrix: Tensor, shift: Tensor) -> None:
-        """Put out x @ matrix + shift, as nearly as the width allows, and stay trainable."""
+        """Set the weights to give x @ matrix + shift, as the width allows, and stay trainable."""
         zeroed(self.outer)
         first, bias = (v.to(matrix) for v in (self.first.weight, self.first.bias))
         last = torch.linalg.pinv(first.T) @ matrix
@@ -94,7 +95,7 @@ class MLPDecoder(nn.Module):
 class MLPDenoiser(nn.Module):
     """Maps (x_t, t) to a diffusion's prediction, or to a pair of that and a learned variance.
 
-    It starts at zero. As a velocity, that is the exact denoiser of standard normal data.
+    Its initial output is zero: as a velocity, the exact denoiser of standard normal data.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""How the built-in denoisers see the step."""
+"""The timestep embedding of the built-in denoisers."""
 
 import math
 
@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 
 class StepFeatures(nn.Module):
-    """Slow cosines of t and of log t, so the few early steps are told apart as well as the rest."""
+    """Low-frequency cosines of t and of log t. The latter resolve the first few steps."""
 
     width = 16
     frequencies: Tensor
@@ -20,5 +20,5 @@ class StepFeatures(nn.Module):
     def forward(self, t: Tensor) -> Tensor:
         """Map steps, shape (N,), to features, shape (N, width)."""
         t = t.to(self.frequencies.dtype)
-        clocks = torch.stack([t / self.timesteps, t.log() / math.log(self.timesteps + 1)], -1)
-        return (clocks[..., None] * self.frequencies).cos().flatten(1)
+        times = torch.stack([t / self.timesteps, t.log() / math.log(self.timesteps + 1)], -1)
+        return (times[..., None] * self.frequencies).cos().flatten(1)

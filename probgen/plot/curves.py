@@ -12,19 +12,19 @@ from probgen.training.history import History
 
 def history(run: History | Family, *, ax: Any = None) -> Any:
     """Draw the losses of what `fit` returned, or of a model's latest `fit`."""
-    found = run if isinstance(run, History) else getattr(run, "history", None)
-    if found is None or not found.checked_at:
+    curves = run if isinstance(run, History) else getattr(run, "history", None)
+    if curves is None or not curves.checked_at:
         raise ValueError(
             "There are no training curves. Pass a network that fit trained, or its History."
         )
     ax = axes(ax)
-    ax.plot(found.checked_at, found.train_loss, ".-", label="training")
-    ax.plot(found.checked_at, found.validation_loss, ".-", label="validation")
-    if found.gaussian_loss is not None:
-        label = "Gaussian" if found.best_step else "Gaussian, kept"
-        ax.axhline(found.gaussian_loss, color="grey", linestyle="--", label=label)
-    if found.best_step:
-        ax.axvline(found.best_step, color="grey", linestyle=":", label="weights kept")
+    ax.plot(curves.checked_at, curves.train_loss, ".-", label="training")
+    ax.plot(curves.checked_at, curves.validation_loss, ".-", label="validation")
+    if curves.gaussian_loss is not None:
+        label = "Gaussian" if curves.best_step else "Gaussian, kept"
+        ax.axhline(curves.gaussian_loss, color="grey", linestyle="--", label=label)
+    if curves.best_step:
+        ax.axvline(curves.best_step, color="grey", linestyle=":", label="weights kept")
     ax.set(xlabel="step", ylabel="loss per row", xscale="log")
     ax.legend()
     return ax
@@ -42,7 +42,7 @@ def bound(
         ax.bar(names, [-terms["reconstruction"], *levels, terms["prior"]])
         ax.set(ylabel="nats per row")
         return ax
-    # Steps are drawn at random, so they are averaged over stretches that lengthen along the chain.
+    # Steps are drawn at random, so they are averaged in logarithmically spaced bins.
     edges = np.unique(np.geomspace(2, model.depth + 1, 40).round().astype(int))
     if len(levels):
         ax.stairs(
@@ -74,12 +74,12 @@ def bands(
         truth: A curve to set against it.
         selection: A label for each of its other dims, such as `day=3`.
     """
-    found = idata[group]
-    vectors = [k for k, v in found.data_vars.items() if v.ndim > 2 and not k.endswith(".noise")]
+    dataset = idata[group]
+    vectors = [k for k, v in dataset.data_vars.items() if v.ndim > 2 and not k.endswith(".noise")]
     name = vectors[0] if name is None and len(vectors) == 1 else name
-    if name not in found.data_vars:
+    if name not in dataset.data_vars:
         raise ValueError(f"Name the variable to draw. The vectors in {group} are {vectors}.")
-    draws = found[name].sel(selection)
+    draws = dataset[name].sel(selection)
     if len(dims := [dim for dim in draws.dims if dim not in ("chain", "draw")]) != 1:
         raise ValueError(f"{name!r} has the dims {dims}. Select until one is left, as in day=3.")
     low, lower, median, upper, high = draws.quantile(
@@ -87,9 +87,9 @@ def bands(
     ).values
     ax, at = axes(ax), np.arange(len(median)) if at is None else np.asarray(at)
     (line,) = ax.plot(at, median, label="median")
-    for ends, share, alpha in (((lower, upper), 50, 0.35), ((low, high), 90, 0.15)):
+    for ends, level, alpha in (((lower, upper), 50, 0.35), ((low, high), 90, 0.15)):
         ax.fill_between(
-            at, *ends, color=line.get_color(), alpha=alpha, linewidth=0, label=f"{share}%"
+            at, *ends, color=line.get_color(), alpha=alpha, linewidth=0, label=f"{level}%"
         )
     if truth is not None:
         ax.plot(at, np.asarray(truth), "k--", linewidth=1, label="truth")

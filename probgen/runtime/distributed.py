@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 class ProcessGroup(NamedTuple):
-    """Every member must make the same calls, in the same order."""
+    """Collectives over the ranks. Every rank must make the same calls, in the same order."""
 
     rank: int = 0
     size: int = 1
@@ -24,62 +24,62 @@ class ProcessGroup(NamedTuple):
         return self.rank == 0
 
     def on(self, device: torch.device) -> ProcessGroup:
-        """Return the group for tensors on a device: by NCCL, if each member has its own GPU."""
+        """Return the group for tensors on a device: by NCCL, if each rank has its own GPU."""
         if self.size == 1 or distributed.get_backend() != "gloo":
             return self
-        able = device.type == "cuda" and distributed.is_nccl_available()
-        gpus = self.gather(str(torch.cuda.get_device_properties(device).uuid) if able else None)
+        has_nccl = device.type == "cuda" and distributed.is_nccl_available()
+        gpus = self.gather(str(torch.cuda.get_device_properties(device).uuid) if has_nccl else None)
         if None in gpus or len(set(gpus)) < self.size:
             return self
         torch.cuda.set_device(device)
         return self._replace(group=distributed.new_group(backend="nccl"))
 
     def share(self, n: int) -> slice:
-        """Return this member's stretch of n things."""
+        """Return this rank's contiguous shard of n items."""
         return slice(n * self.rank // self.size, n * (self.rank + 1) // self.size)
 
     def seed(self, seed: int | None, *more: int) -> int | None:
-        """Return a seed of this member's own."""
+        """Return a seed for this rank, independent of the other ranks'."""
         if seed is None or self.size == 1:
             return seed
         return int(np.random.SeedSequence([seed, self.rank, *more]).generate_state(1)[0])
 
     def all_reduce(self, values: Tensor) -> Tensor:
-        """Sum a tensor over the members, in place."""
+        """Sum a tensor over the ranks, in place."""
         if self.size > 1:
             distributed.all_reduce(values, group=self.group)
         return values
 
     def broadcast(self, tensors: Iterable[Tensor]) -> None:
-        """Overwrite tensors with the leader's."""
+        """Overwrite tensors with rank zero's."""
         for tensor in tensors if self.size > 1 else ():
             if tensor.numel():
-                distributed.broadcast(whole := tensor.contiguous(), 0, self.group)
-                tensor.copy_(whole)
+                distributed.broadcast(buffer := tensor.contiguous(), 0, self.group)
+                tensor.copy_(buffer)
 
     def gather(self, value: T) -> list[T]:
-        """Return every member's value."""
-        found: list[Any] = [value] * self.size
+        """Return every rank's value, in all ranks (an all-gather)."""
+        values: list[Any] = [value] * self.size
         if self.size > 1:
-            distributed.all_gather_object(found, value)
-        return found
+            distributed.all_gather_object(values, value)
+        return values
 
     def each(self, work: Callable[[], T]) -> list[T]:
-        """Return what every member's work gave. A refusal is raised in all, so none waits."""
+        """Return every rank's result. A ValueError or OSError is raised in all, so none hangs."""
         if self.size == 1:
             return [work()]
         try:
             outcome: Any = work()
         except (ValueError, OSError) as error:
             outcome = error
-        found = self.gather(outcome)
-        for one in found:
-            if isinstance(one, Exception):
-                raise one
-        return found
+        outcomes = self.gather(outcome)
+        for result in outcomes:
+            if isinstance(result, Exception):
+                raise result
+        return outcomes
 
     def on_rank_zero(self, work: Callable[[], T]) -> T:
-        """Have the leader do the work, and return its result in all."""
+        """Have rank zero do the work, and return its result in all ranks."""
         return self.each(lambda: work() if self.is_rank_zero else None)[0]  # type: ignore[return-value]
 
 

@@ -2,8 +2,8 @@
 
 A small network's step is a hundred short kernels, and launching one from Python takes longer than
 running it. A graph launches them all at once. It holds kernels and addresses, and none of the
-Python between them, so it serves only a step that never waits for the device and does the same
-thing every time. Each step is tried for that, and stays plain if it fails.
+Python between them, so it serves only a step that never synchronises with the host and does the
+same thing every time. Each step is tested for that, and stays eager if it fails.
 """
 
 import gc
@@ -25,10 +25,10 @@ Outputs = tuple[Tensor | None, ...]
 Step = Callable[..., Outputs]
 
 MAX_GRAPHS = 4  # Of one step: one for each shape of its inputs.
-# A graph keeps its step's memory. A step that takes more than this share of the device's gains
+# A graph keeps its step's memory. A step that takes more than this fraction of the device's gains
 # nothing from one either, since its kernels are long.
-MAX_MEMORY_SHARE = 0.25
-# How far a replay may be from the plain step, as a share. Atomic sums have no fixed order.
+MAX_MEMORY_FRACTION = 0.25
+# Relative, between a replay and the eager step. Atomic additions have no fixed order.
 TOLERANCE = 1e-5
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -36,7 +36,7 @@ _log = logging.getLogger("probgen")
 
 
 class Uncapturable(Exception):
-    """Says why a step has to stay plain."""
+    """Says why a step has to run eagerly."""
 
 
 def captured(
@@ -47,13 +47,13 @@ def captured(
     networks: nn.Module | None = None,
     warmup: int = 1,
 ) -> Step:
-    """Return a step that gives what this one does, by a graph wherever that can be shown to.
+    """Return an equivalent step, which runs as a CUDA graph wherever that is shown to agree.
 
     Args:
         step: Takes tensors on the device, and flags. Anything else that it reads stays in place.
         state: The tensors that it changes in place, besides the networks' buffers.
         networks: The modules that it calls, which may be the user's.
-        warmup: How many calls to run plain first. A capture costs about as much as ten.
+        warmup: How many calls to run eagerly first. A capture costs about as much as ten.
     """
     if device.type != "cuda":
         return step
@@ -86,14 +86,14 @@ class _Captured:
             return self._try(key, inputs)
 
     def _try(self, key: Any, inputs: tuple[Any, ...]) -> Outputs:
-        """Take the plain step. Then go back, and keep a graph if its replay ends the same way."""
+        """Run the step eagerly. Then rewind, and keep a graph if its replay gives the same."""
         state = [*self.state, *self.networks.buffers()]
         start, host = _Snapshot(state, self.device), _host_state(self.networks)
-        with _noting_waits() as waits:
+        with _recording_syncs() as syncs:
             outputs = self.step(*inputs)
         end = _Snapshot(state, self.device)
         try:
-            self._check(waits, host)
+            self._check(syncs, host)
             start.restore()
             graph = _Graph(self.step, inputs, self.device)
             replayed = graph(inputs)
@@ -108,20 +108,20 @@ class _Captured:
             end.restore()
         return outputs
 
-    def _check(self, waits: list[str], host: _HostState) -> None:
-        if waits:
-            raise Uncapturable(f"it waits for the device at {waits[0]}")
+    def _check(self, syncs: list[str], host: _HostState) -> None:
+        if syncs:
+            raise Uncapturable(f"it waits for the device at {syncs[0]}")
         if _has_hooks(self.networks):
             raise Uncapturable("a network has hooks")
         if not _same(host, _host_state(self.networks)):
             raise Uncapturable("a network keeps state, or draws random numbers, on the host")
         total = torch.cuda.get_device_properties(self.device).total_memory
-        if torch.cuda.memory_reserved(self.device) > MAX_MEMORY_SHARE * total:
+        if torch.cuda.memory_reserved(self.device) > MAX_MEMORY_FRACTION * total:
             raise Uncapturable("memory is short")
 
 
 class _Graph:
-    """A captured step, with inputs and outputs of its own."""
+    """A captured step, with static input and output buffers."""
 
     def __init__(self, step: Step, inputs: tuple[Any, ...], device: torch.device) -> None:
         self.inputs = [v.clone() if isinstance(v, Tensor) else v for v in inputs]
@@ -129,14 +129,14 @@ class _Graph:
         try:
             with _capturing(self.graph, pool):
                 self.outputs = step(*self.inputs)
-        except Exception as error:  # The plain step has just shown that nothing else is at fault.
+        except Exception as error:  # The eager step has just shown that nothing else is at fault.
             _recover(device, pool)
             raise Uncapturable(f"its capture failed ({str(error)[:160]})") from None
 
     def __call__(self, inputs: tuple[Any, ...]) -> Outputs:
-        for own, given in zip(self.inputs, inputs, strict=True):
-            if isinstance(own, Tensor):
-                own.copy_(given)
+        for static, given in zip(self.inputs, inputs, strict=True):
+            if isinstance(static, Tensor):
+                static.copy_(given)
         self.graph.replay()
         return tuple([None if v is None else v.clone() for v in self.outputs])
 
@@ -158,7 +158,7 @@ class _Snapshot:
 
 @contextmanager
 def _capturing(graph: torch.cuda.CUDAGraph, pool: Any) -> Iterator[None]:
-    """Capture on the current stream, with no collection of garbage, which may free a graph."""
+    """Capture on the current stream, with garbage collection off, as it may free a graph."""
     collecting = gc.isenabled()
     gc.disable()
     graph.capture_begin(pool, capture_error_mode="thread_local")
@@ -180,44 +180,44 @@ def _recover(device: torch.device, pool: Any) -> None:
 
 @cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for good, since cuBLAS keeps a workspace for every stream that it has seen."""
+    """One per device, since cuBLAS keeps a workspace for every stream that it has seen."""
     return torch.cuda.Stream(device)
 
 
 @contextmanager
 def _on_side_stream(device: torch.device) -> Iterator[None]:
     """The default stream cannot be captured."""
-    usual, side = torch.cuda.current_stream(device), _side_stream(device)
-    side.wait_stream(usual)
+    current, side = torch.cuda.current_stream(device), _side_stream(device)
+    side.wait_stream(current)
     try:
         with torch.cuda.device(device), torch.cuda.stream(side):
             yield
     finally:
-        usual.wait_stream(side)
+        current.wait_stream(side)
 
 
 @contextmanager
-def _noting_waits() -> Iterator[list[str]]:
-    """Yield a list, which afterwards has the place of each wait for the device."""
-    places, before = list[str](), torch.cuda.get_sync_debug_mode()
+def _recording_syncs() -> Iterator[list[str]]:
+    """Yield a list, which afterwards has the file and line of each host-device synchronisation."""
+    locations, before = list[str](), torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
         try:
-            yield places
+            yield locations
         finally:
             torch.cuda.set_sync_debug_mode(before)
-    places += [f"{w.filename}:{w.lineno}" for w in caught if "called a sync" in str(w.message)]
+    locations += [f"{w.filename}:{w.lineno}" for w in caught if "called a sync" in str(w.message)]
 
 
 _HostState = tuple[list[Any], list[Any]]  # What must be the same objects, and what must be equal.
 
 
 def _host_state(networks: nn.Module) -> _HostState:
-    """Return what a replay would not move on: modules' attributes, and the host's generators."""
-    held = [v for m in networks.modules() for v in (*vars(m).values(), *m._buffers.values())]
-    tensors = [v for v in held if isinstance(v, Tensor) and v.is_cpu]
-    sizes = [len(v) for v in held if isinstance(v, Sized) and not isinstance(v, Tensor)]
+    """Return what a replay would not update: modules' attributes, and the host's RNG states."""
+    attributes = [v for m in networks.modules() for v in (*vars(m).values(), *m._buffers.values())]
+    tensors = [v for v in attributes if isinstance(v, Tensor) and v.is_cpu]
+    sizes = [len(v) for v in attributes if isinstance(v, Sized) and not isinstance(v, Tensor)]
     legacy: Any = np.random.get_state()
     generators = [
         random.getstate(),
@@ -225,7 +225,7 @@ def _host_state(networks: nn.Module) -> _HostState:
         legacy[2:],
         torch.get_rng_state().tolist(),
     ]
-    return held, [sizes, [v._version for v in tensors], generators]
+    return attributes, [sizes, [v._version for v in tensors], generators]
 
 
 def _same(a: _HostState, b: _HostState) -> bool:

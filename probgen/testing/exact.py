@@ -46,8 +46,8 @@ class LinearGaussian:
 
     def posterior(self, x: Any) -> MultivariateNormal:
         """Return p(z | x) for rows (N, D)."""
-        pull = (_rows(x, self.dim) - self.bias) @ self.weight / self.scale**2
-        mean = torch.linalg.solve(self._precision, pull.T).T
+        information = (_rows(x, self.dim) - self.bias) @ self.weight / self.scale**2
+        mean = torch.linalg.solve(self._precision, information.T).T
         return MultivariateNormal(mean, precision_matrix=self._precision)
 
     def model(self, x: Any) -> None:
@@ -90,8 +90,8 @@ class GaussianMixture:
         weights, self.means = _numbers(weights, "weights"), _numbers(means, "means")
         self.covariances = _numbers(covariances, "covariances")
         shapes = [tuple(v.shape) for v in (weights, self.means, self.covariances)]
-        parts, self.dim = weights.numel(), torch.atleast_1d(self.means).shape[-1]
-        if shapes != [(parts,), (parts, self.dim), (parts, self.dim, self.dim)]:
+        K, self.dim = weights.numel(), torch.atleast_1d(self.means).shape[-1]
+        if shapes != [(K,), (K, self.dim), (K, self.dim, self.dim)]:
             raise ValueError(
                 "weights, means and covariances need shapes (K,), (K, D) and (K, D, D), got "
                 f"{', '.join(map(str, shapes))}."
@@ -118,7 +118,7 @@ class GaussianMixture:
             return self._mixture.sample(check_int("n", n))
 
     def denoiser(self, schedule: Schedule, prediction: str = "noise") -> Network:
-        """Return the best possible `network(x_t, t)`: the target's mean given x_t."""
+        """Return the optimal `network(x_t, t)`: the posterior mean of the target given x_t."""
         one_of("prediction", prediction, PREDICTIONS)
 
         def network(x_t: Tensor, t: Any) -> Tensor:

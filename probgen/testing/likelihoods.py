@@ -14,8 +14,9 @@ from probgen.testing import strategies
 from probgen.testing.search import STANDARD_ERRORS, require, search
 
 DRAWS = 20_000
-# A gap this large between the CDF and that of the draws has chance 2e-9 (the DKW inequality).
-CDF_GAP = math.sqrt(math.log(1e9) / (2 * DRAWS))
+# A Kolmogorov distance this large between the CDF and the empirical CDF has probability at most
+# 2e-9 (the DKW inequality).
+MAX_CDF_DISTANCE = math.sqrt(math.log(1e9) / (2 * DRAWS))
 MASS_TOLERANCE = 1e-5
 MAX_VALUES = 10_000_000
 
@@ -51,13 +52,15 @@ def check_likelihood(
             )
 
         sorted_draws = np.sort(draws.double().numpy().ravel())
-        _check_law(p, log_prob, sorted_draws)
+        _check_distribution(p, log_prob, sorted_draws)
         _check_gradient(log_prob(sorted_draws), inputs)
 
     search(check, "output", strategies.reals() if outputs is None else outputs, examples, seed)
 
 
-def _check_law(p: Distribution, log_prob: Callable[..., Tensor], draws: np.ndarray) -> None:
+def _check_distribution(
+    p: Distribution, log_prob: Callable[..., Tensor], draws: np.ndarray
+) -> None:
     def density(x: np.ndarray) -> np.ndarray:
         return log_prob(x).detach().exp().numpy()
 
@@ -81,11 +84,11 @@ def _check_law(p: Distribution, log_prob: Callable[..., Tensor], draws: np.ndarr
         "built on it bounds nothing. Look for a missing constant, Jacobian or tail, or for "
         "a support that is declared too wide.",
     )
-    gaps = np.abs(masses.cumsum() - np.searchsorted(draws, ends, "right") / DRAWS)
+    distances = np.abs(masses.cumsum() - np.searchsorted(draws, ends, "right") / DRAWS)
     require(
-        gaps.max() <= CDF_GAP + error,
-        f"sample and log_prob disagree: their CDFs differ by {gaps.max():.3f} at "
-        f"{ends[gaps.argmax()]:.6g}. Look for a variance used as a scale.",
+        distances.max() <= MAX_CDF_DISTANCE + error,
+        f"sample and log_prob disagree: their CDFs differ by {distances.max():.3f} at "
+        f"{ends[distances.argmax()]:.6g}. Look for a variance used as a scale.",
     )
     try:
         mean = float(p.mean.detach())
@@ -93,11 +96,13 @@ def _check_law(p: Distribution, log_prob: Callable[..., Tensor], draws: np.ndarr
         return
     # The standard error of a heavy tail's mean cannot be read from its draws, so that is let pass.
     first, last = draws[[DRAWS // 100, -DRAWS // 100]]
-    light = draws[-1] - draws[0] <= 5 * (last - first)
-    slack = STANDARD_ERRORS * draws.std() / math.sqrt(DRAWS) + 20 * max(np.ptp(draws), 1e-9) / DRAWS
+    light_tailed = draws[-1] - draws[0] <= 5 * (last - first)
+    tolerance = (
+        STANDARD_ERRORS * draws.std() / math.sqrt(DRAWS) + 20 * max(np.ptp(draws), 1e-9) / DRAWS
+    )
     rare = 20 / DRAWS if support.is_discrete else 0
     require(
-        not (light and math.isfinite(mean)) or abs(draws.mean() - mean) <= slack + rare,
+        not (light_tailed and math.isfinite(mean)) or abs(draws.mean() - mean) <= tolerance + rare,
         f"The stated mean is {mean:.6g}, but the draws' mean is {draws.mean():.6g}.",
     )
 
@@ -105,9 +110,9 @@ def _check_law(p: Distribution, log_prob: Callable[..., Tensor], draws: np.ndarr
 def _sum(
     mass: Callable[..., np.ndarray], low: float, high: float, draws: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, float]:
-    """Return the whole numbers out to far beyond the draws, and their masses."""
-    reach = 30 * (np.ptp(draws) + 10)
-    first, last = max(low, draws[0] - reach), min(high, draws[-1] + reach)
+    """Return the integers out to far beyond the draws, their masses, and an error of zero."""
+    margin = 30 * (np.ptp(draws) + 10)
+    first, last = max(low, draws[0] - margin), min(high, draws[-1] + margin)
     require(
         last - first <= MAX_VALUES,
         f"The draws span {np.ptp(draws):.3g}, too many values to sum. Pass smaller outputs=.",

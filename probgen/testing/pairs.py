@@ -19,7 +19,7 @@ from probgen.seeding import seeded
 from probgen.testing.search import STANDARD_ERRORS, require, search
 
 Program = Callable[..., Any]
-# Room for rounding, as a share of the bound's size, when two estimates have no Monte Carlo error.
+# The relative tolerance for rounding, when two estimates have no Monte Carlo error.
 ROUNDING = 1e-4
 PARTICLES = 7  # Unlikely to be the length of another axis, which would hide a mix-up.
 
@@ -58,18 +58,18 @@ def check_pair(
         args = case if isinstance(case, tuple) else (case,)
 
         def estimate(elbo: Any) -> Tensor:
-            with seeded(seed):  # Both estimators get the same draws, so their noise cancels.
+            with seeded(seed):  # Common random numbers, so that the estimators' noise cancels.
                 losses = [elbo.loss(model, guide, *args) for _ in range(draws)]
             return -torch.tensor(losses, dtype=torch.float64)
 
         q, p = _traces(model, guide, args)
         _check_sites(q, p)
-        plain = estimate(Trace_ELBO())
-        require(plain.isfinite().all(), "The ELBO is NaN or infinite for some draws of the guide.")
+        elbos = estimate(Trace_ELBO())
+        require(elbos.isfinite().all(), "The ELBO is NaN or infinite for some draws of the guide.")
         if log_evidence is not None:
-            _check_bound(plain, float(torch.as_tensor(log_evidence(*args)).sum()), exact)
+            _check_bound(elbos, float(torch.as_tensor(log_evidence(*args)).sum()), exact)
         if mean_field and all(site["fn"].has_rsample for site in _latents(q).values()):
-            _check_mean_field(plain, estimate(TraceMeanField_ELBO()))
+            _check_mean_field(elbos, estimate(TraceMeanField_ELBO()))
         if vectorized:
             _check_particles(model, guide, args, q, p)
 
@@ -86,7 +86,7 @@ def check_pair(
 
 
 def _copy(state: Any) -> Any:
-    return {key: dict(part) for key, part in state.items()}
+    return {key: dict(entries) for key, entries in state.items()}
 
 
 def _traces(model: Program, guide: Program, args: tuple[Any, ...]) -> tuple[Trace, Trace]:
@@ -118,33 +118,35 @@ def _check_sites(guide_trace: Trace, model_trace: Trace) -> None:
 
 
 def _check_bound(elbos: Tensor, evidence: float, exact: bool) -> None:
-    mean, error = _summary(elbos)
-    slack = STANDARD_ERRORS * error + ROUNDING * (1 + abs(evidence))
-    found = f"The ELBO is {mean:.6g} ± {error:.2g} and the log evidence is {evidence:.6g}"
+    mean, stderr = _mean_and_stderr(elbos)
+    tolerance = STANDARD_ERRORS * stderr + ROUNDING * (1 + abs(evidence))
+    comparison = f"The ELBO is {mean:.6g} ± {stderr:.2g} and the log evidence is {evidence:.6g}"
     require(
-        mean <= evidence + slack,
-        f"{found}, so it is no lower bound. Look for a density that is not normalised, or a site "
-        "that is scaled.",
+        mean <= evidence + tolerance,
+        f"{comparison}, so it is no lower bound. Look for a density that is not normalised, or a "
+        "site that is scaled.",
     )
     # With the exact posterior as the guide, every single draw gives the evidence.
     worst = (elbos - evidence).abs().max()
     require(
         not exact or worst <= ROUNDING * (1 + abs(evidence)),
-        f"{found}, and single draws miss it by up to {worst:.3g}. The guide is not the posterior.",
+        f"{comparison}, and single draws miss it by up to {worst:.3g}. The guide is not the "
+        "posterior.",
     )
 
 
-def _check_mean_field(plain: Tensor, mean_field: Tensor) -> None:
+def _check_mean_field(elbos: Tensor, mean_field: Tensor) -> None:
     require(
         mean_field.isfinite().all(),
         "A KL from the guide to the prior is infinite, so the guide can draw what the model rules "
         "out. Give it the prior's support.",
     )
-    gap, error = _summary(mean_field - plain)
+    gap, stderr = _mean_and_stderr(mean_field - elbos)
     require(
-        abs(gap) <= STANDARD_ERRORS * error + ROUNDING * (1 + plain.mean().abs()),
-        f"Trace_ELBO gives {plain.mean():.6g}, but TraceMeanField_ELBO gives {gap:.3g} ± "
-        f"{error:.2g} more. Draw the guide's sites in the model's order, or pass mean_field=False.",
+        abs(gap) <= STANDARD_ERRORS * stderr + ROUNDING * (1 + elbos.mean().abs()),
+        f"Trace_ELBO gives {elbos.mean():.6g}, but TraceMeanField_ELBO gives {gap:.3g} ± "
+        f"{stderr:.2g} more. Draw the guide's sites in the model's order, or pass "
+        "mean_field=False.",
     )
 
 
@@ -160,29 +162,32 @@ def _check_particles(
         return pyro.plate("_particles", PARTICLES, dim=dim)(program)
 
     try:
-        together = _traces(in_plate(model), in_plate(guide), args)
-        totals = [float(trace.log_prob_sum()) for trace in together]
+        vectorized = _traces(in_plate(model), in_plate(guide), args)
+        totals = [float(trace.log_prob_sum()) for trace in vectorized]
     except (ValueError, RuntimeError, IndexError) as error:
         raise AssertionError(f"Vectorised particles fail. {advice}\n{error}") from error
 
-    for program, plain, trace, total in zip((guide, model), (q, p), together, totals, strict=True):
-        alone, latents = 0.0, prune_subsample_sites(plain).stochastic_nodes
+    for program, single, trace, total in zip(
+        (guide, model), (q, p), vectorized, totals, strict=True
+    ):
+        sequential, latents = 0.0, prune_subsample_sites(single).stochastic_nodes
         for i in range(PARTICLES):
             values = {}
-            for name, site in plain.iter_stochastic_nodes():
+            for name, site in single.iter_stochastic_nodes():
                 value: Any = trace.nodes[name]["value"]
                 if name not in latents:  # A plate's subsample, which the particles share.
                     values[name] = value
                 elif not isinstance(site["fn"], Delta):  # That is worked out from the others.
                     values[name] = value[i].reshape_as(site["value"])
             replayed = poutine.trace(poutine.condition(program, values)).get_trace(*args)
-            alone += float(replayed.log_prob_sum())
+            sequential += float(replayed.log_prob_sum())
         require(
-            abs(total - alone) <= ROUNDING * (PARTICLES + abs(alone)),
+            abs(total - sequential) <= ROUNDING * (PARTICLES + abs(sequential)),
             f"The {'model' if program is model else 'guide'}'s log density is {total:.6g} for "
-            f"{PARTICLES} vectorised particles, but {alone:.6g} for the same one by one. {advice}",
+            f"{PARTICLES} vectorised particles, but {sequential:.6g} for the same one by one. "
+            f"{advice}",
         )
 
 
-def _summary(values: Tensor) -> tuple[float, float]:
+def _mean_and_stderr(values: Tensor) -> tuple[float, float]:
     return float(values.mean()), float(values.std()) / math.sqrt(len(values))

@@ -36,21 +36,21 @@ def check_schedule(
     def check(T: int) -> None:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This schedule stops short")  # It fails below.
-            made = schedule(check_int("timesteps", T)) if callable(schedule) else schedule
-            made = made if isinstance(made, Schedule) else Schedule(made)
-        require(made.timesteps == T, f"Asked for {T} steps, the schedule has {made.timesteps}.")
-        left = float(made.alpha_bar(T))
+            built = schedule(check_int("timesteps", T)) if callable(schedule) else schedule
+            built = built if isinstance(built, Schedule) else Schedule(built)
+        require(built.timesteps == T, f"Asked for {T} steps, the schedule has {built.timesteps}.")
+        alpha_bar = float(built.alpha_bar(T))
         require(
-            left <= final_alpha_bar,
-            f"The schedule stops short of noise: its final alpha-bar is {left:.3g}, above "
+            alpha_bar <= final_alpha_bar,
+            f"The schedule stops short of noise: its final alpha-bar is {alpha_bar:.3g}, above "
             f"{final_alpha_bar:g}, so samples would be biased. Make the betas larger.",
         )
         require(
-            T < 4 or made.alpha_bar(T // 2) > 1e-12,
+            T < 4 or built.alpha_bar(T // 2) > 1e-12,
             "Over half of the steps come after the signal is gone. Are these alpha-bars "
             "rather than betas?",
         )
-        _check_float32(made)
+        _check_float32(built)
 
     if not callable(schedule):
         timesteps = schedule.timesteps if isinstance(schedule, Schedule) else len(schedule)

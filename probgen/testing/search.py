@@ -10,7 +10,7 @@ from torch import Tensor
 from probgen.checks import check_int
 from probgen.seeding import check_seed, seeded
 
-# How many standard errors make a failure. A right answer is this far off once in 5e8 checks.
+# How many standard errors make a failure. A correct estimate is this far off once in 5e8 checks.
 STANDARD_ERRORS = 6
 
 

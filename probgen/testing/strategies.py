@@ -18,7 +18,7 @@ def reals(limit: float = 5.0) -> st.SearchStrategy[float]:
 
 
 def scales(least: float = 0.1, most: float = 10.0) -> st.SearchStrategy[float]:
-    """Positive numbers, spread evenly in their logarithm."""
+    """Positive numbers, log-uniform from `least` to `most`."""
     powers = st.floats(math.log10(least), math.log10(most))
     return powers.map(lambda power: min(max(10**power, least), most))
 
@@ -81,12 +81,12 @@ def linear_gaussians(draw: st.DrawFn, max_dim: int = 3, max_latent_dim: int = 2)
 
 @st.composite
 def gaussian_mixtures(draw: st.DrawFn, max_parts: int = 3, max_dim: int = 2) -> GaussianMixture:
-    """Mixtures with unequal weights and correlated parts."""
-    parts, dim = draw(st.integers(1, max_parts)), draw(st.integers(1, max_dim))
-    root = draw(tensors((parts, dim, dim), reals(1))).tril(-1)
-    root = root + draw(tensors((parts, dim), scales(0.2, 2))).diag_embed()
-    weights, means = draw(tensors((parts,), scales())), draw(tensors((parts, dim), reals(3)))
-    return GaussianMixture(weights, means, root @ root.mT)
+    """Mixtures with unequal weights, and components with full covariances."""
+    K, dim = draw(st.integers(1, max_parts)), draw(st.integers(1, max_dim))
+    scale_tril = draw(tensors((K, dim, dim), reals(1))).tril(-1)
+    scale_tril = scale_tril + draw(tensors((K, dim), scales(0.2, 2))).diag_embed()
+    weights, means = draw(tensors((K,), scales())), draw(tensors((K, dim), reals(3)))
+    return GaussianMixture(weights, means, scale_tril @ scale_tril.mT)
 
 
 def quiet_schedule(values: Sequence[float] | Tensor) -> Schedule:
