@@ -42,24 +42,24 @@ def is_number(text: str) -> bool:
 def decimal_mark(rows: list[list[str]], separator: str) -> str:
     """Return the mark that the numbers use, unless it could as well separate thousands."""
     numbers = [re.sub(rf"{_UNITS}|[{_SPACES}]", "", cell) for row in rows for cell in row[:1000]]
-    sure, unsure = set(), {}
+    certain, ambiguous = set(), {}
     for number in numbers:
-        found = re.fullmatch(r"[^\d.,]?(\d*(?:[.,]\d{3})*)([.,])(\d+)([eE].*)?", number)
-        if found is None:
+        match = re.fullmatch(r"[^\d.,]?(\d*(?:[.,]\d{3})*)([.,])(\d+)([eE].*)?", number)
+        if match is None:
             continue
-        whole, mark = found[1], found[2]
-        if mark in whole:  # Twice, so it separates thousands.
-            sure |= {".,".replace(mark, "")} if len(found[3]) == 3 else set()
+        integer_part, mark = match[1], match[2]
+        if mark in integer_part:  # Twice, so it separates thousands.
+            certain |= {".,".replace(mark, "")} if len(match[3]) == 3 else set()
         elif re.fullmatch(_GROUPED % mark, number):
-            unsure[mark] = number
+            ambiguous[mark] = number
         else:
-            sure.add(mark)
-    if len(sure) == 1:
-        return sure.pop()
-    doubt = unsure.get(",") or (unsure.get(".") if separator == ";" else None)
-    if doubt and not sure:
+            certain.add(mark)
+    if len(certain) == 1:
+        return certain.pop()
+    example = ambiguous.get(",") or (ambiguous.get(".") if separator == ";" else None)
+    if example and not certain:
         raise ValueError(
-            f"the mark in {doubt} may be a decimal mark or separate thousands. Say which mark is "
+            f"the mark in {example} may be a decimal mark or separate thousands. Say which mark is "
             "the decimal one, with --decimal . or --decimal ,"
         )
     return "."
@@ -90,10 +90,10 @@ def tidied(
     labels = verbatim and (text.isin(known).any() or numbers.nunique() < text.nunique())
     if numbers.count() > 0.6 * text[~dash].count() and not labels:
         bad = numbers.isna() & text.notna() & ~dash
-        found = numbers.astype(object).mask(bad, text) if bad.any() else numbers
+        parsed = numbers.astype(object).mask(bad, text) if bad.any() else numbers
     else:
-        found = text if verbatim else _one_spelling(text, codes, values.name, notes)
-    result = found.reindex(codes).set_axis(values.index).infer_objects()
+        parsed = text if verbatim else _merge_spellings(text, codes, values.name, notes)
+    result = parsed.reindex(codes).set_axis(values.index).infer_objects()
     result.name = values.name
     return result
 
@@ -111,24 +111,26 @@ def _numbers(text: pd.Series, decimal: str) -> pd.Series:
     marks = ".,".replace(decimal, "") + _SPACES
     bare = text.str.replace(_UNITS, "", regex=True).str.strip().str.replace("\N{MINUS SIGN}", "-")
     bare = bare.str.replace(_NEGATIVE, r"-\1\2", regex=True)
-    whole = rf"{_GROUPED % marks}|[-+]?(?:0|[1-9]\d*|(?=[{decimal}]\d))"
-    pattern = rf"(?:{whole})(?:[{decimal}]\d*)?(?:[eE][-+]?\d+)?"
+    integer_part = rf"{_GROUPED % marks}|[-+]?(?:0|[1-9]\d*|(?=[{decimal}]\d))"
+    pattern = rf"(?:{integer_part})(?:[{decimal}]\d*)?(?:[eE][-+]?\d+)?"
     plain = bare.where(bare.str.fullmatch(pattern, na=False))
     return plain.str.replace(f"[{marks}]", "", regex=True).str.replace(",", ".").astype(float)
 
 
-def _one_spelling(text: pd.Series, codes: Any, name: Any, notes: list[str]) -> pd.Series:
+def _merge_spellings(text: pd.Series, codes: Any, name: Any, notes: list[str]) -> pd.Series:
     """Merge labels that differ only in case into the most common. Genotypes, as Aa, stay apart."""
     keys = text.map(lambda v: v if pd.isna(v) or _ALLELES.fullmatch(key(v)) else key(v))
     if keys.nunique() == text.nunique():
         return text
     counts = pd.Series(codes).value_counts().reindex(text.index)
-    usual = text[counts.sort_values(ascending=False, kind="stable").index].groupby(keys).first()
-    merged = keys.map(usual)
-    odd = (merged != text) & text.notna()
+    most_common = (
+        text[counts.sort_values(ascending=False, kind="stable").index].groupby(keys).first()
+    )
+    merged = keys.map(most_common)
+    changed = (merged != text) & text.notna()
     notes.append(
-        f"Read {text[odd].iloc[0]!r} as {merged[odd].iloc[0]!r} in the column {name!r}. To keep "
-        f'them apart, pass --type "{name}=categorical".'
+        f"Read {text[changed].iloc[0]!r} as {merged[changed].iloc[0]!r} in the column {name!r}. "
+        f'To keep them apart, pass --type "{name}=categorical".'
     )
     return merged
 

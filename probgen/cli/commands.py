@@ -1,4 +1,4 @@
-"""The `probgen` command. Each of its own imports what it needs as it runs, so --help is quick."""
+"""The `probgen` command. The subcommands' imports are lazy, so --help is quick."""
 
 import warnings
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 import probgen
-from probgen.cli import fitting, plotting, using
+from probgen.cli import fit, impute, info, plot, sample, score
 
 
 class _Commands(click.Group):
@@ -25,7 +25,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[fitting.fit, fitting.info, using.sample, using.score, using.impute, plotting.plot],
+    commands=[fit.fit, info.info, sample.sample, score.score, impute.impute, plot.plot],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(probgen.__version__, prog_name="probgen")

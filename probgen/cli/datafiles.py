@@ -32,7 +32,7 @@ Rows = np.ndarray | pd.DataFrame
 class Contents(NamedTuple):
     rows: Rows
     notes: list[str]  # What was tidied, for the user to know.
-    places: np.ndarray | None = None  # Where each row stood, counting rows of empty cells too.
+    positions: np.ndarray | None = None  # Each row's index in the file, counting empty rows too.
 
 
 def read(path: Path, hints: Hints) -> Contents:
@@ -45,9 +45,7 @@ def read(path: Path, hints: Hints) -> Contents:
         rows = images.read_folder(path) if path.is_dir() else _read_file(path, suffix, hints, notes)
     except MemoryError:
         raise
-    except (
-        Exception
-    ) as error:  # Each library has its own kinds, for a file that is not what it says.
+    except Exception as error:  # Each library raises its own kinds for a malformed file.
         reason = " ".join(str(error).split()).rstrip(".") or "it is damaged"
         raise ValueError(f"Cannot read {path}: {reason}.") from None
     counted = isinstance(rows, pd.DataFrame) and suffix != ".parquet"
@@ -69,21 +67,21 @@ def _read_file(path: Path, suffix: str, hints: Hints, notes: list[str]) -> Rows:
                 raise ValueError(f"it holds the arrays {list(arrays)}. Save the data by itself")
             return next(iter(arrays.values()))
     if suffix == ".parquet":
-        facts = pyarrow.parquet.read_metadata(path)
-        if facts.num_rows * facts.num_columns > MAX_CELLS:
+        metadata = pyarrow.parquet.read_metadata(path)
+        if metadata.num_rows * metadata.num_columns > MAX_CELLS:
             raise ValueError(f"it exceeds the limit of {MAX_CELLS} cells. Use a .npy file")
         frame = pd.read_parquet(path)
         labelled = frame.index.name or not isinstance(frame.index, pd.RangeIndex)
-        return frame.reset_index(allow_duplicates=True) if hints.whole and labelled else frame
+        return frame.reset_index(allow_duplicates=True) if hints.keep_extra and labelled else frame
     if suffix == ".xlsx":
         with pd.ExcelFile(path, engine="openpyxl") as book:
             options: dict[str, Any] = {"header": None, "dtype": object, "keep_default_na": False}
-            shown = [sheet.title for sheet in book.book if sheet.sheet_state == "visible"]
-            found: Any = pd.read_excel(book, shown, **options)
-        name = max(found, key=lambda name: found[name].size)
-        if len(found) > 1:
+            visible = [sheet.title for sheet in book.book if sheet.sheet_state == "visible"]
+            frames: Any = pd.read_excel(book, visible, **options)
+        name = max(frames, key=lambda name: frames[name].size)
+        if len(frames) > 1:
             notes.append(f"Read only the largest sheet, {name!r}.")
-        return sheets.read_sheet(found[name], hints, notes)
+        return sheets.read_sheet(frames[name], hints, notes)
     text = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"]).unicode_markup
     return sheets.read_text(text or "", hints, notes)
 
@@ -91,10 +89,10 @@ def _read_file(path: Path, suffix: str, hints: Hints, notes: list[str]) -> Rows:
 def check_output(path: Path, shape: tuple[int, ...], *, numbers: bool) -> None:
     """Raise ValueError unless a file of this kind can hold rows of this shape, (N, ...)."""
     suffix, picture = path.suffix.lower(), len(shape) == 4 and shape[1] in (1, 3)
-    fitting = [*(TABLES if len(shape) == 2 else ()), *(ARRAYS if numbers else ())]
-    if suffix not in fitting + [".png", ""] * picture:
+    suffixes = [*(TABLES if len(shape) == 2 else ()), *(ARRAYS if numbers else ())]
+    if suffix not in suffixes + [".png", ""] * picture:
         others = ", .png for a grid, or nothing for a folder" * picture
-        raise ValueError(f"{path} cannot hold these rows. End it in {', '.join(fitting)}{others}.")
+        raise ValueError(f"{path} cannot hold these rows. End it in {', '.join(suffixes)}{others}.")
     if suffix == ".xlsx" and shape[0] > EXCEL_ROWS:
         raise ValueError(f"A sheet holds {EXCEL_ROWS} rows. Write a .csv or a .parquet file.")
     if not suffix and path.exists():
@@ -146,20 +144,17 @@ def _write_table(file: BinaryIO, suffix: str, frame: pd.DataFrame) -> None:
         )
         return frame.to_csv(file, sep=TEXT[suffix], index=False, header=names, quoting=quoting)
 
-    def too_rich(values: pd.Series) -> bool:
+    def exceeds_excel(values: pd.Series) -> bool:
         """A sheet has no time zones, and keeps 15 digits."""
         long = values.dtype.kind in "iu" and bool((values.abs() >= 10**15).any())
         return long or hasattr(values.dtype, "tz")
 
-    frame = frame.apply(lambda v: v.astype("string") if too_rich(v) else v)
+    frame = frame.apply(lambda v: v.astype("string") if exceeds_excel(v) else v)
     try:
         with pd.ExcelWriter(file, engine="openpyxl") as writer:
             frame.to_excel(writer, index=False)
             for cell in (cell for row in writer.book.active.iter_rows() for cell in row):
-                if cell.data_type in (
-                    "f",
-                    "e",
-                ):  # Text that openpyxl took for a formula or an error.
+                if cell.data_type in ("f", "e"):  # Text taken for a formula or an error.
                     cell.data_type = "s"
     except IllegalCharacterError:
         raise ValueError("A label holds a control character. Write a .csv file instead.") from None

@@ -13,8 +13,8 @@ MAX_BYTES = 1 << 33
 
 def read_folder(folder: Path) -> np.ndarray:
     """Return a folder's images, its subfolders' too, in the order of their names."""
-    found = (path for path in sorted(folder.rglob("*")) if path.suffix.lower() in SUFFIXES)
-    paths = [p for p in found if not any(n.startswith(".") for n in p.relative_to(folder).parts)]
+    images = (path for path in sorted(folder.rglob("*")) if path.suffix.lower() in SUFFIXES)
+    paths = [p for p in images if not any(n.startswith(".") for n in p.relative_to(folder).parts)]
     if not paths:
         raise ValueError(f"it holds no image ({', '.join(SUFFIXES)})")
     grey, pixels = True, 0

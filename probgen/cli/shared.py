@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
@@ -16,10 +16,10 @@ lazy from probgen.runtime.devices import choose_device
 lazy from probgen.runtime.distributed import join
 lazy from probgen.storage.files import check_writable
 
-T = TypeVar("T")
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 DATA = click.Path(exists=True, path_type=Path)
 OUTPUT = click.Path(path_type=Path)
+COUNT = click.IntRange(1, 1 << 31)
 
 
 def _options(*options: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -50,13 +50,13 @@ reading_options = _options(
 
 def pairs(option: str, given: Iterable[str]) -> dict[str, str]:
     """Split the values of an option that reads COLUMN=VALUE."""
-    found = {}
+    values = {}
     for text in given:
         split = text.find("=", 1)
         if split < 0:
             raise ValueError(f"{option} takes a column's name, an = and a value, got {text!r}.")
-        found[text[:split]] = text[split + 1 :]
-    return found
+        values[text[:split]] = text[split + 1 :]
+    return values
 
 
 def check_output(out: Path, *inputs: Path | None) -> None:
@@ -82,7 +82,7 @@ def hints_of(model: Family) -> dict[str, Any]:
     """Return what a model says about the files that are meant for it."""
     worded = [c for c in typed_columns(model) if str in map(type, c.labels)]
     return {
-        "names": [str(n) for part in (model.space, model.contexts) for n in part.columns or ()],
+        "names": [str(n) for codec in (model.space, model.contexts) for n in codec.columns or ()],
         "labels": frozenset(str(label) for c in worded for label in c.labels),
         "verbatim": frozenset(key(c.name) for c in worded),
     }
@@ -95,7 +95,7 @@ def read(
     model: Family | None = None,
     **hints: Any,
 ) -> Contents:
-    """Read a data file, with the help of the model that it is for, and say what was found."""
+    """Read a data file, with hints from the model that it is for, and report what was read."""
     if model is not None:
         hints |= hints_of(model)
     contents = datafiles.read(path, datafiles.Hints(header, decimal, **hints))
@@ -104,21 +104,6 @@ def read(
             "\n".join([f"Read {path}: shape {contents.rows.shape}.", *contents.notes]), err=True
         )
     return contents
-
-
-def in_shares[T](n: int, seed: int | None, work: Callable[[slice, int | None], T]) -> list[T]:
-    """Under torchrun, have each process work on its share of n rows, from its own seed.
-
-    Returns the results in order, in the leader. The others, which have no more to do, end here.
-    """
-    processes = join()
-    own = processes.share(n)
-    found = processes.each(
-        lambda: [work(own, processes.seed(seed))] if own.stop > own.start else []
-    )
-    if not processes.is_rank_zero:
-        raise click.exceptions.Exit
-    return [part for parts in found for part in parts]
 
 
 def load(path: Path, device: str | None) -> Family:

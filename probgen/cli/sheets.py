@@ -26,11 +26,9 @@ class Hints(NamedTuple):
     header: bool | None = None
     decimal: str | None = None
     names: Sequence[str] = ()  # The model's columns.
-    labels: frozenset[str] = (
-        frozenset()
-    )  # The model's labels, which in its columns of labels are no gaps.
+    labels: frozenset[str] = frozenset()  # The model's labels, never read as gaps in its columns.
     verbatim: frozenset[str] = frozenset()  # Keys of the columns whose labels count as written.
-    whole: bool = False  # Whether to keep all that is not the model's, as it is written.
+    keep_extra: bool = False  # Whether to keep the columns that the model lacks, as written.
 
 
 class Layout(NamedTuple):
@@ -61,11 +59,11 @@ def read_text(text: str, hints: Hints, notes: list[str]) -> pd.DataFrame:
         for i, cell in enumerate(row)
         if re.fullmatch(r"0\d+|[A-Z]{2}", cell) and cell != "NA"
     }
-    others = _others(layout.names or (), hints)
+    extra = _extra_columns(layout.names or (), hints)
     textual |= {
         i
         for i, name in enumerate(layout.names or ())
-        if key(name) in hints.verbatim or name in others
+        if key(name) in hints.verbatim or name in extra
     }
     gaps = sorted(cells.GAPS)
     missing: Any = {i: [""] if i in textual else gaps for i in range(max(map(len, grid)))}
@@ -82,10 +80,10 @@ def read_text(text: str, hints: Hints, notes: list[str]) -> pd.DataFrame:
             low_memory=False,
         )
     except pd.errors.ParserError as error:
-        found = re.search(r"Expected (\d+) fields in line (\d+), saw (\d+)", str(error))
-        if found is None:
+        match = re.search(r"Expected (\d+) fields in line (\d+), saw (\d+)", str(error))
+        if match is None:
             raise
-        expected, line, seen = map(int, found.groups())
+        expected, line, seen = map(int, match.groups())
         raise ValueError(f"line {line + layout.first} has {seen} cells, not {expected}") from None
     return _finished(frame, layout, decimal, hints, notes)
 
@@ -101,10 +99,14 @@ def read_sheet(sheet: pd.DataFrame, hints: Hints, notes: list[str]) -> pd.DataFr
     return _finished(frame, layout, hints.decimal or cells.decimal_mark(typed, "\t"), hints, notes)
 
 
-def _others(names: Sequence[str], hints: Hints) -> set[str]:
+def _extra_columns(names: Sequence[str], hints: Hints) -> set[str]:
     """Return the names of the columns that are to be kept as they are written."""
-    own = set(map(key, hints.names))
-    return {name for name in names if key(name) not in own} if hints.whole and own else set()
+    model_keys = set(map(key, hints.names))
+    return (
+        {name for name in names if key(name) not in model_keys}
+        if hints.keep_extra and model_keys
+        else set()
+    )
 
 
 def _preview(text: str) -> tuple[str, Grid]:
@@ -124,7 +126,7 @@ def _preview(text: str) -> tuple[str, Grid]:
         return sizes[0][1] if sizes and sizes[0][0] > 1 else 0.5 * bool(sizes)
 
     grids = {mark: grid(mark) for mark in "\t;,|"}
-    # A comma may as well be a decimal mark, so it has to do clearly better than the others.
+    # A comma may as well be a decimal mark, so it has to do clearly better than the other marks.
     best = max(grids, key=lambda mark: regularity(grids[mark]) * (0.8 if mark in ",|" else 1))
     best = best if regularity(grids[best]) >= 1 else ","
     return best, grids[best]
@@ -194,8 +196,8 @@ def _finished(
     names, empty = layout.names, frame.isna().all().tolist()
     if names is None:
         frame = frame.loc[:, ~np.array(empty)] if len(hints.names) != len(empty) else frame
-        fitting = len(hints.names) == frame.shape[1]
-        names = list(hints.names) if fitting else [f"x{i}" for i in range(frame.shape[1])]
+        same_width = len(hints.names) == frame.shape[1]
+        names = list(hints.names) if same_width else [f"x{i}" for i in range(frame.shape[1])]
     elif any(names[len(empty) :]) or not all(empty[len(names) :]):
         raise ValueError(f"{len(names)} names stand over {len(empty)} columns")
     else:
@@ -203,23 +205,25 @@ def _finished(
         kept = [
             i
             for i, name in enumerate(names[: len(empty)])
-            if name or ((i or hints.whole) and not empty[i])
+            if name or ((i or hints.keep_extra) and not empty[i])
         ]
         frame, names = frame.iloc[:, kept], [names[i] or f"x{i}" * (i > 0) for i in kept]
     frame = frame.set_axis(names, axis=1)
     column_names(frame)  # Which refuses one that is used twice.
     cells.check_no_totals(frame.dropna(how="all"))
-    others = _others(names, hints)
+    extra = _extra_columns(names, hints)
     tidied = [
         cells.tidied(
             values.infer_objects(), decimal, hints.labels, key(name) in hints.verbatim, notes
         )
-        if name not in others
+        if name not in extra
         else pd.Series([*map(cells.unescaped, values)], values.index, object, values.name)
         for name, values in frame.items()
     ]
     frame = pd.concat(tidied, axis=1)
     frame = frame.dropna(how="all") if frame.shape[1] > 1 else frame
     # Gaps and empty rows make floats of whole numbers.
-    whole = (name for name in names if name not in others and cells.is_whole(frame[name].dropna()))
-    return frame.astype({name: "Int64" if frame[name].hasnans else "int64" for name in whole})
+    integers = (
+        name for name in names if name not in extra and cells.is_whole(frame[name].dropna())
+    )
+    return frame.astype({name: "Int64" if frame[name].hasnans else "int64" for name in integers})

@@ -1,4 +1,4 @@
-"""`probgen fit` and `probgen info`."""
+"""`probgen fit`."""
 
 from pathlib import Path
 from typing import Any
@@ -7,7 +7,6 @@ import click
 
 import probgen
 from probgen.cli import shared
-lazy from probgen.api.loading import describe
 lazy from probgen.cli.datafiles import SUFFIXES
 lazy from probgen.data.arrays import select
 lazy from probgen.data.parsing import key
@@ -112,14 +111,6 @@ def fit(
         click.echo(
             f"Trained a {'Gaussian' if model.single else model.family}{steps}, and wrote {out}."
         )
-
-
-@click.command()
-@shared.model_argument
-def info(model_file: Path) -> None:
-    """Describe MODEL and its columns."""
-    for name, value in describe(model_file).items():
-        click.echo(f"{name + ':':16}{value}".replace("\n", "\n" + " " * 16))
 
 
 def _split(rows: Any, named: tuple[str, ...], option: str) -> tuple[Any, Any]:
