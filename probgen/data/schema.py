@@ -12,7 +12,7 @@ lazy from pandas import DataFrame
 
 from probgen.checks import check_int
 from probgen.data.arrays import Data, as_frame, as_tensor, column_names
-from probgen.data.supports import MAX_WHOLE
+from probgen.data.supports import MAX_INTEGER
 from probgen.data.table import Table
 from probgen.maths.likelihoods import Likelihood
 
@@ -28,7 +28,7 @@ def integer_table(data: Any) -> Table | None:
         return None
     values = x.reshape(len(x), -1).cpu().numpy()
     # A grid that is too fine for float64 is as good as none.
-    if values.shape[1] > MAX_TABLE_COLUMNS or np.abs(values.astype(float)).max() > MAX_WHOLE:
+    if values.shape[1] > MAX_TABLE_COLUMNS or np.abs(values.astype(float)).max() > MAX_INTEGER:
         return None
     return Table.of_integers(values.astype(np.int64))
 

@@ -41,7 +41,7 @@ def refine(run: Run, batches: Batches) -> None:
         change = _held_out_costs(run, chain) - before
         if run.processes.gather(bool(change.mean() < change.std() / math.sqrt(len(change))))[0]:
             guide = Objective(chain, "elbo", 1, False)
-            guide.parameters = list(chain.encoder.parameters())  # type: ignore[union-attr]
+            guide.parameters = list(chain.get_submodule("encoder").parameters())
             _train(run, guide, batches, steps)
             kept = True
     finally:
