@@ -30,6 +30,7 @@ from derivations.cases import (
 from derivations.compare import apart, close, constant_noise, floats, mean_is, tensor
 from derivations.oracles import best_shift, data_mean, mp, rounded_gaussian
 from probgen import DDPM, Schedule
+from probgen.maths.cells import Cells
 from probgen.seeding import seeded
 from probgen.tasks.scoring import step_plans
 from probgen.testing import GaussianMixture
@@ -396,10 +397,10 @@ def test_steps_drawn_by_their_cost_are_still_unbiased(case, samples):
     goal, x = StepObjective(case.model, "elbo", samples), case.x.expand(n, -1)
     context = None if case.context is None else tensor([[case.context]] * n)
     with seeded(0), torch.no_grad():
-        goal.training_cost(x, context)
+        goal.training_cost(Cells.points(x), context)
         goal.adapt(n)
         mean_is(
-            goal.training_cost(x, context).view(-1, samples).mean(1),
+            goal.training_cost(Cells.points(x), context).view(-1, samples).mean(1),
             -case.per_row(case.oracle.elbo),
         )
     close(goal.shares.sum(), 1)
@@ -461,7 +462,7 @@ def test_a_learned_variance_lies_between_the_bridges_and_beta(case, v, data):
         )
         each = model.try_step(rows, torch.arange(1, T + 1), torch.randn_like(rows), given)
         close(
-            goal.validation_cost(rows, given).sum(),
+            goal.validation_cost(Cells.points(rows), given).sum(),
             model.hybrid_cost(each).sum(),
             model.noise_error(each).sum(),
         )
@@ -486,10 +487,10 @@ def test_any_shares_of_the_strata_give_the_same_bound(case, shares):
     goal.shares.copy_(shares / shares.sum())
     context = None if case.context is None else tensor([case.context]).expand(n, 1)
     with torch.no_grad(), constant_noise(1):  # Its twin is -1.
-        costs = goal.training_cost(x, context)
-        validation = goal.validation_cost(x, context)
+        costs = goal.training_cost(Cells.points(x), context)
+        validation = goal.validation_cost(Cells.points(x), context)
     with torch.no_grad(), constant_noise(-1):
-        validation = (validation + goal.validation_cost(x, context)) / 2
+        validation = (validation + goal.validation_cost(Cells.points(x), context)) / 2
     # An even grid of n / 2 is off by at most one point at each jump in the cost.
     for found in (costs.view(-1, 2).mean(1), validation):
         allowed = (found - found.roll(1)).abs().sum() / len(found) + 1e-9 * found.abs().max()

@@ -205,7 +205,7 @@ def test_two_draws_give_a_bound_between_the_elbo_and_the_evidence(x, variance, b
     )
     assert case.oracle.elbo(x) - 1e-9 <= bound <= case.oracle.evidence(x) + 1e-9
     with constant_noise(0.3, -1.2):
-        cost = model.weighted_cost(case.x, None, 2)
+        cost = model.weighted_cost(Cells.points(case.x), None, 2)
     close(-cost, log_mean_weight(*(0.5 + q.std() * np.array([0.3, -1.2])), beta=beta), 10)
 
 

@@ -14,6 +14,7 @@ from derivations.cases import claim, diffusions, exact_draws, ordinary_betas, to
 from derivations.compare import close, constant_noise, floats, mean_is, tensor
 from derivations.oracles import mp
 from probgen import DDPM, Schedule
+from probgen.maths.cells import Cells
 from probgen.seeding import seeded
 from probgen.testing import GaussianMixture
 from probgen.testing.strategies import gaussian_mixtures, reals, scales, tensors
@@ -146,7 +147,8 @@ def test_guidance_tilts_the_law_by_the_contexts_likelihood(mean, power):
 
     model = DDPM(1, SCHEDULE, network=network, classes=1, guidable=True).double()
     with seeded(0):  # One batch of training, which withholds some labels.
-        StepObjective(model, "noise", 1).training_cost(*torch.ones(2, 4, 1).double())
+        ones = torch.ones(4, 1).double()
+        StepObjective(model, "noise", 1).training_cost(Cells.points(ones), ones)
 
     def tilted(x):
         return np.exp((1 - power) * stats.norm.logpdf(x) + power * stats.norm.logpdf(x, mean))

@@ -25,6 +25,7 @@ from derivations.cases import (
 from derivations.compare import DRAWS, PARTICLES, apart, close, floats, mean_is, tensor
 from derivations.oracles import best_shift, data_mean, mp
 from probgen import DDPM
+from probgen.maths.cells import Cells
 from probgen.maths.mixture import Components
 from probgen.seeding import seeded
 from probgen.testing import GaussianMixture
@@ -227,7 +228,7 @@ def test_each_rows_step_is_uniform():
 
     model = DDPM(1, quiet_schedule([0.5] * 3), network=network)
     for _ in range(600):
-        StepObjective(model, "noise", 1).training_cost(torch.zeros(2, 1), None)
+        StepObjective(model, "noise", 1).training_cost(Cells.points(torch.zeros(2, 1)), None)
     for steps in np.array(seen).T:
         assert stats.chisquare([(steps == t).sum() for t in (1, 2, 3)]).pvalue > 2e-9
 
@@ -237,6 +238,7 @@ def test_each_rows_step_is_uniform():
 def test_a_network_adds_to_its_base_mixtures_denoiser(case, mean, variance, data):
     case.x, (t, _, _) = case.x[:, :1], case.draw_step(data)
     best = oracles.best_diffusion(case.plain.betas, mean, variance)
+    case.model.base.finest = 0
     given = case.model.base.given  # Independent of the row.
     centre, spread = tensor([[mean] + [0] * given]), tensor([[variance] + [1] * given]).diag_embed()
     case.model.base.set(Components(tensor([1]), centre, spread), tensor([0]), case.model.codec)

@@ -14,7 +14,7 @@ import probgen
 from probgen.cli.commands import main
 from probgen.tabular import em
 from probgen.tabular.sample import Sample
-from probgen.training.sources import ArraySource
+from probgen.training.sources import ArraySource, LoaderSource
 from tests.helpers import FAMILIES, fit, weights
 
 
@@ -207,3 +207,11 @@ def test_em_finds_the_maximum_of_the_weighted_likelihood_of_rows_with_gaps():
     found = em.gaussian(Sample.of(x)._replace(weights=w))
     assert found.means[0].numpy() == pytest.approx(mean, abs=1e-3)
     assert found.covariances[0].numpy() == pytest.approx(covariance, abs=1e-3)
+
+
+def test_copies_in_a_dataloader_do_not_straddle_the_hold_out():
+    x = torch.randn(100, 3).repeat(3, 1)
+    loader = torch.utils.data.DataLoader(x, batch_size=32, shuffle=True)
+    train, held = LoaderSource(probgen.VAE((3,)), loader, None, "data").split(None)
+    assert held.rows == 30
+    assert torch.cdist(train.gather()[0], held.gather()[0]).min() > 0.01

@@ -1,6 +1,7 @@
 """No default fit is far below the Gaussian that a statistician would fit to the same rows."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from scipy import stats
@@ -16,6 +17,7 @@ CASES = {
     "21 rows": (21, 6, 0, 1),
     "100 rows three times": (100, 6, 0, 3),
     "60 rows with covariates": (60, 3, 2, 1),
+    "5000 rows with covariates": (5000, 4, 2, 1),
 }
 
 
@@ -72,6 +74,26 @@ def test_the_gaussian_keeps_a_constant_column_and_a_label(family):
     drawn = model.sample(2000, 1)
     assert drawn.mean(0) == pytest.approx([10, 10, 7], abs=0.8)
     assert drawn.std(0) == pytest.approx([1, 1, 0], abs=0.4)
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "Mixture"])
+def test_a_default_fit_of_mostly_missing_rows_is_within_half_a_nat_of_the_truth(family):
+    law = stats.multivariate_normal(cov=np.minimum.outer(*[np.arange(1, 5)] * 2))
+    x, fresh = law.rvs(3000, random_state=0), law.rvs(200, random_state=1)
+    x[np.random.default_rng(0).random(x.shape) < 0.65] = np.nan
+    fit(model := getattr(probgen, family).from_data(x), x)
+    assert model.log_likelihood(fresh).value.mean() > law.logpdf(fresh).mean() - 0.5
+
+
+def test_a_vae_draws_a_rare_and_distant_label_about_as_often_as_it_occurs():
+    rare = np.arange(3000) % 50 == 0
+    y = np.random.default_rng(0).normal(size=3000) + 8 * rare
+    frame = pd.DataFrame({"kind": np.where(rare, "rare", "usual"), "y": y})
+    fit(vae := probgen.VAE.from_data(frame), frame)
+    # Two standard errors of the share in 3000 rows.
+    assert (vae.sample(100_000).kind == "rare").mean() == pytest.approx(0.02, abs=0.0052)
+    some = frame[:200]
+    assert vae.elbo(some).value.mean() > vae.log_likelihood(some).value.mean() - 0.3
 
 
 def test_a_network_that_beats_the_gaussian_is_kept():

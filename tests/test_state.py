@@ -1,5 +1,6 @@
 """Results depend on the model and the call, and on nothing hidden."""
 
+import copy
 import gc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -69,3 +70,39 @@ def test_a_decoders_variance_is_that_of_its_draws(kind):
     decoder = vae.decode(torch.randn(3, 2))
     draws = decoder.sample((100_000,))
     assert decoder.stddev.numpy(force=True) == pytest.approx(draws.std(0).numpy(), rel=0.02)
+
+
+def test_weights_set_by_hand_do_not_cost_a_ddpm_its_mixture():
+    x = torch.randn(300, 2) + 8 * (torch.rand(300, 1) < 0.5)
+    model = probgen.DDPM.from_data(x)
+    model.network.load_state_dict(probgen.DDPM.from_data(x).network.state_dict())
+    Trace_ELBO().loss(model.step_model, model.step_guide, x)  # Which trains nothing.
+    fit(model, x, steps=1)
+    between = (model.sample(2000).mean(1) - 4).abs() < 1
+    assert between.float().mean() < 0.02
+
+
+def test_a_codec_is_replaced_and_never_changed():
+    model = probgen.DDPM((2,))
+    first = model.codec
+    before = copy.deepcopy(first.state_dict())
+    fit(model, pd.DataFrame(5 + torch.randn(50, 2).exp().numpy(), columns=["a", "b"]), steps=1)
+    assert model.codec.fitted
+    assert first.schema.columns is None
+    assert all(torch.equal(v, before[name]) for name, v in first.state_dict().items())
+
+
+def test_two_runs_cannot_share_a_checkpoint_folder(tmp_path):
+    x, refusals = torch.randn(50, 2), []
+
+    def run(**options):
+        return fit(probgen.VAE((2,), seed=0), x, steps=4, checkpoint=tmp_path, seed=0, **options)
+
+    def another_run(history):
+        with pytest.raises(ValueError, match="Another run is using") as caught:
+            run()
+        refusals.append(caught)
+
+    run(stop=another_run)
+    assert refusals
+    assert run().steps == 4

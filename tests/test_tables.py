@@ -255,7 +255,7 @@ def test_scales_codes_and_doses_are_drawn_only_as_values_that_occur(family, tmp_
     rng = np.random.default_rng(0)
     frame = pd.DataFrame({name: rng.choice(values, 300) for name, values in CLOSED.items()})
     frame = frame.astype({"strength": np.float32, "scale": "Int8"})
-    model = small(family, frame)
+    model = getattr(probgen, family).from_data(frame, width=16, depth=1)
     fit(model, frame, steps=5)
     model.save(tmp_path / "model")
     model = probgen.load(tmp_path / "model")

@@ -8,6 +8,7 @@ from scipy import stats
 
 import probgen
 from probgen import DDPM, Schedule
+from probgen.maths.cells import Cells
 from probgen.testing import GaussianMixture
 from probgen.training.denoising import StepObjective
 from tests.helpers import assert_mean, fit, small
@@ -93,9 +94,9 @@ def test_importance_sampled_steps_are_unbiased_and_quieter(samples):
     # Wide data and no denoising: the cost lies at other steps than the table expects.
     model = DDPM(1, Schedule.linear(), network=lambda x, t: x, prediction="noise").double()
     x, goal = torch.full((40_000, 1), 30.0).double(), StepObjective(model, "elbo", samples)
-    before = goal.training_cost(x, None)
+    before = goal.training_cost(Cells.points(x), None)
     goal.adapt(len(x))
-    after = goal.training_cost(x, None)
+    after = goal.training_cost(Cells.points(x), None)
     assert after.std() < before.std() / 2
     bound = model.elbo(x[:50])
     assert_mean(

@@ -183,9 +183,17 @@ def fit(
         finally:
             model.history = run.history
             run.finish(together=together)
-        if recipe.refines and (objective, loss, run.history.stopped) == ("elbo", None, "converged"):
-            in_time = time.monotonic() < (started + deadline) / 2
-            if all(processes.gather(in_time)):
+        in_time = all(processes.gather(time.monotonic() < (started + deadline) / 2))
+        if run.history.best_step == 0 and run.history.gaussian_loss is not None:
+            # The Gaussian has won, and has no more need of the held-out rows.
+            if in_time and (gaussian := processes.gather(recipe.initialize(source, math.inf))[0]):
+                model.become_gaussian(gaussian)
+        elif recipe.refines and (objective, loss, run.history.stopped) == (
+            "elbo",
+            None,
+            "converged",
+        ):
+            if in_time:
                 refine(run, batches(run.history.steps))
 
     model.eval()

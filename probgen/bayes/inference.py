@@ -87,9 +87,8 @@ def describe(inference: Inference) -> str:
     target, clauses = inference.target, [f"{inference.method.upper()}, since {inference.reason}"]
     if (groups := target.groups) is not None:
         where = f" in {groups.name!r}" if groups.name else ""
-        clauses.append(
-            f"{groups.count} groups{where} with {groups.size} latent{'s' * (groups.size != 1)} each"
-        )
+        latents = f"{groups.size} latent{'s' * (groups.size != 1)}"
+        clauses.append(f"{groups.count} groups{where} with {latents} each")
     if names := _listed([site.name for site in target.joint.discrete]):
         clauses.append(
             f"{names} {'summed out' if target.enumeration else 'updated by Gibbs steps'}"

@@ -24,11 +24,11 @@ from probgen.training.step import Step
 SAMPLES, JUDGING_SAMPLES, JUDGED_ROWS = 16, 128, 512
 # It takes at most this many steps, this share of those that led to the best weights, and this many
 # multiply-adds.
-MAX_STEPS, STEP_SHARE, MAX_WORK = 800, 0.25, 1e11
+MAX_STEPS, STEP_SHARE, MAX_WORK = 1200, 0.4, 1e11
 
 
 def refine(run: Run, batches: Batches) -> None:
-    """Refine a run's model, unless the held-out rows then score a standard error lower."""
+    """Refine a run's model, unless the held-out rows then score clearly lower."""
     chain = run.chain
     assert isinstance(chain, LearnedChain)
     affordable = MAX_WORK / (SAMPLES * run.batch_size * multiply_adds(chain))
@@ -39,7 +39,8 @@ def refine(run: Run, batches: Batches) -> None:
     try:
         _train(run, WeightedObjective(chain, "iwae", SAMPLES, False), batches, steps)
         change = _held_out_costs(run, chain) - before
-        if run.processes.gather(bool(change.mean() < change.std() / math.sqrt(len(change))))[0]:
+        stderr = change.std(correction=0) / math.sqrt(len(change))
+        if run.processes.gather(bool(change.mean() < 3 * stderr))[0]:
             guide = Objective(chain, "elbo", 1, False)
             guide.parameters = list(chain.get_submodule("encoder").parameters())
             _train(run, guide, batches, steps)
@@ -54,7 +55,7 @@ def _train(run: Run, objective: Objective, batches: Batches, steps: int) -> None
     with optimizer.attached():
         step = Step(objective, optimizer, batches)
         for i in range(steps):
-            step(run.rate * (1 - i / steps))
+            step(2 * run.rate * (1 - i / steps))  # On average, the run's own.
 
 
 def _held_out_costs(run: Run, chain: LearnedChain) -> Tensor:

@@ -23,11 +23,6 @@ class State(NamedTuple):
         """Drop the term sums and the gradient, which a kept draw does not need."""
         return self._replace(term_sums=self.term_sums[:, :0].clone(), gradient=None)
 
-    @classmethod
-    def join(cls, states: list[Self]) -> Self:
-        fields = zip(*states, strict=True)
-        return cls(*(None if any(v is None for v in vs) else torch.cat(vs) for vs in fields))  # type: ignore[arg-type]
-
 
 class Density(Protocol):
     def state(self, u: Tensor, codes: Tensor, *, gradient: bool = False) -> State: ...

@@ -52,9 +52,8 @@ def run(target: Target, chains: int, draws: int, budget: Budget, *, allow_fallba
     if restarted:
         notes.append(f"{restarted} restarted in the warm-up from places of negligible mass")
     if retries:
-        notes.append(
-            f"the step size was lowered {retries} time{'s' * (retries != 1)} after divergences"
-        )
+        times = "once" if retries == 1 else f"{retries} times"
+        notes.append(f"the step size was lowered {times} after divergences")
     return result._replace(note="; ".join(notes))
 
 

@@ -1,0 +1,71 @@
+"""A wide table gets what a narrow one does."""
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+
+import probgen
+from probgen.tasks.inpainting import inpaint
+from tests.helpers import fit
+
+
+def factor_data(n, dim):
+    """Return rows of three factors and noise, with their covariance."""
+    rng = np.random.default_rng(0)
+    loadings = rng.normal(size=(3, dim))
+    x = rng.normal(size=(n, 3)) @ loadings + 0.3 * rng.normal(size=(n, dim))
+    return x, loadings.T @ loadings + 0.09 * np.eye(dim)
+
+
+@pytest.mark.parametrize("dim", [99, 101])
+def test_clusters_are_found_on_both_sides_of_100_columns(dim):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(3000, dim)) * rng.choice([1, 3], (3000, 1))
+    fit(model := probgen.Mixture.from_data(x[200:]), x[200:])
+    each = [stats.norm.logpdf(x[:200], 0, sd).sum(1) for sd in (1, 3)]
+    truth = (np.logaddexp(*each) - np.log(2)).mean()
+    # One Gaussian is 25 nats below.
+    assert model.log_likelihood(x[:200]).value.mean() > truth - 5
+
+
+@pytest.mark.parametrize("family", ["Mixture", "DDPM"])
+def test_300_columns_train_through_gaps_and_impute_as_linear_algebra_does(family):
+    x, covariance = factor_data(1210, 300)
+    train, fresh = x[10:].copy(), x[:10]
+    train[::10, :5] = np.nan
+    options = {"width": 16, "depth": 1} if family == "DDPM" else {}
+    model = getattr(probgen, family).from_data(train, **options)
+    fit(model, train, **{"steps": 2} if options else {})
+    truth = stats.multivariate_normal(cov=covariance).logpdf(fresh).mean()
+    # Independent columns would be 450 nats below.
+    assert model.log_likelihood(fresh).value.mean() > truth - 10
+
+    holed = np.where(np.arange(300) < 2, np.nan, fresh[:1])
+    slopes = np.linalg.solve(covariance[2:, 2:], covariance[2:, :2])
+    sd = np.sqrt(np.diag(covariance[:2, :2] - covariance[:2, 2:] @ slopes))
+    drawn = model.impute(holed, draws=100)[:, 0, :2].numpy()
+    assert drawn.mean(0) == pytest.approx(fresh[0, 2:] @ slopes, abs=0.2)
+    assert drawn.std(0) == pytest.approx(sd, rel=0.3)
+
+
+def test_inpainting_in_whitened_coordinates_gives_a_gaussians_conditionals():
+    x, covariance = factor_data(20_000, 5)
+    model = probgen.DDPM.from_data(x, width=8, depth=1)  # Its network starts as this Gaussian's.
+    missing = torch.tensor([[1, 0, 0, 0, 0], [0, 1, 1, 1, 0]]).bool()
+    known = model.cells(torch.tensor(x[:2]).masked_fill(missing, 50)).middle
+    with torch.no_grad():
+        drawn = inpaint(model, known[:, None].expand(-1, 1000, -1), missing, None).numpy()
+    for row, gaps, draws in zip(x, missing.numpy(), drawn, strict=False):
+        slopes = np.linalg.solve(covariance[~gaps][:, ~gaps], covariance[~gaps][:, gaps])
+        sd = np.sqrt(np.diag(covariance[gaps][:, gaps] - covariance[gaps][:, ~gaps] @ slopes))
+        assert (draws[:, gaps].mean(0) - row[~gaps] @ slopes) / sd == pytest.approx(0, abs=0.16)
+        assert draws[:, gaps].std(0) == pytest.approx(sd, rel=0.12)
+
+
+def test_a_bounds_error_has_no_step_at_512_cells():
+    errors = [
+        probgen.DDPM((dim,), width=4, depth=1).elbo(torch.randn(8, dim)).stderr.mean()
+        for dim in (511, 512)
+    ]
+    assert errors[1] / errors[0] == pytest.approx(1, abs=0.25)
