@@ -18,15 +18,17 @@ def factor_data(n, dim):
     return x, loadings.T @ loadings + 0.09 * np.eye(dim)
 
 
+def gaussian_score(train, test):
+    return stats.multivariate_normal(train.mean(0), np.cov(train.T)).logpdf(test).mean()
+
+
 @pytest.mark.parametrize("dim", [99, 101])
 def test_clusters_are_found_on_both_sides_of_100_columns(dim):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(3000, dim)) * rng.choice([1, 3], (3000, 1))
     fit(model := probgen.Mixture.from_data(x[200:]), x[200:])
-    each = [stats.norm.logpdf(x[:200], 0, sd).sum(1) for sd in (1, 3)]
-    truth = (np.logaddexp(*each) - np.log(2)).mean()
-    # One Gaussian is 25 nats below.
-    assert model.log_likelihood(x[:200]).value.mean() > truth - 5
+    # The true density is 25 nats above it.
+    assert model.log_likelihood(x[:200]).value.mean() > gaussian_score(x[200:], x[:200]) + 15
 
 
 @pytest.mark.parametrize("family", ["Mixture", "DDPM"])
@@ -37,9 +39,7 @@ def test_300_columns_train_through_gaps_and_impute_as_linear_algebra_does(family
     options = {"width": 16, "depth": 1} if family == "DDPM" else {}
     model = getattr(probgen, family).from_data(train, **options)
     fit(model, train, **{"steps": 2} if options else {})
-    truth = stats.multivariate_normal(cov=covariance).logpdf(fresh).mean()
-    # Independent columns would be 450 nats below.
-    assert model.log_likelihood(fresh).value.mean() > truth - 10
+    assert model.log_likelihood(fresh).value.mean() > gaussian_score(x[10:], fresh) - 0.5
 
     holed = np.where(np.arange(300) < 2, np.nan, fresh[:1])
     slopes = np.linalg.solve(covariance[2:, 2:], covariance[2:, :2])

@@ -33,7 +33,7 @@ from probgen.training.preparing import (
     hold_out,
     loss_offsets,
 )
-from probgen.training.refining import refine
+from probgen.training.refining import conclude
 from probgen.training.run import Run
 from probgen.training.sources import Source, Transform, open_source, to_internal
 from probgen.training.step import Step
@@ -183,18 +183,8 @@ def fit(
         finally:
             model.history = run.history
             run.finish(together=together)
-        in_time = all(processes.gather(time.monotonic() < (started + deadline) / 2))
-        if run.history.best_step == 0 and run.history.gaussian_loss is not None:
-            # The Gaussian has won, and has no more need of the held-out rows.
-            if in_time and (gaussian := processes.gather(recipe.initialize(source, math.inf))[0]):
-                model.become_gaussian(gaussian)
-        elif recipe.refines and (objective, loss, run.history.stopped) == (
-            "elbo",
-            None,
-            "converged",
-        ):
-            if in_time:
-                refine(run, batches(run.history.steps))
+        if all(processes.gather(time.monotonic() < (started + deadline) / 2)):
+            conclude(recipe, run, source, batches)
 
     model.eval()
     run.history.seconds = time.monotonic() - started

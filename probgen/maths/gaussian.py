@@ -1,6 +1,6 @@
 """Univariate Gaussians, elementwise and by mean and log-variance, and a linear Gaussian model."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -39,6 +39,13 @@ class LinearGaussian(NamedTuple):
     intercept: Tensor  # (D,)
     slopes: Tensor  # (C, D)
     covariance: Tensor  # (D, D)
+
+    @classmethod
+    def of_joint(cls, mean: Tensor, covariance: Tensor, dim: int) -> Self:
+        """Condition a Gaussian's first `dim` columns on the others, of which there may be none."""
+        x, c = slice(dim), slice(dim, None)
+        slopes = torch.linalg.solve(covariance[c, c], covariance[c, x])
+        return cls(mean[x] - mean[c] @ slopes, slopes, covariance[x, x] - covariance[x, c] @ slopes)
 
     def factors(self, latents: int) -> tuple[Tensor, Tensor]:
         """Return loadings (latents, D) and noise variances (D,) with about this covariance.

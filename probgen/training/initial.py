@@ -5,15 +5,17 @@ import math
 from torch import Tensor
 
 from probgen.chains.chain import Chain
+from probgen.maths import ghk
 from probgen.maths.cells import Cells
 from probgen.maths.gaussian import LinearGaussian
+from probgen.maths.mixture import Components
 from probgen.runtime.chunks import take
-from probgen.tabular import censored, rare, regression
+from probgen.tabular import censored, rare
 from probgen.tabular.sample import shuffle
 from probgen.training.codecs import MAX_ROWS, warped_points
 from probgen.training.sources import Source
 
-MAX_REGRESSED, MAX_WITH_GAPS = 10_000, 3e7  # Rows, and rows times columns squared.
+MAX_GAUSSIAN_ROWS, MAX_WITH_GAPS = 10_000, 3e7  # Rows, and rows times columns squared.
 
 
 def fit_mixture(train: Source, deadline: float, *, of_boxes: bool, single: bool = False) -> None:
@@ -55,14 +57,16 @@ def fit_gaussian(train: Source, deadline: float) -> LinearGaussian | None:
     On a wide table with gaps those are too few for a Gaussian worth having, and there is none.
     """
     chain, dim = train.chain, train.chain.shape[0]
-    most = int(min(MAX_REGRESSED, MAX_WITH_GAPS / dim**2 if train.gaps else math.inf))
+    most = int(min(MAX_GAUSSIAN_ROWS, MAX_WITH_GAPS / dim**2 if train.gaps else math.inf))
     if train.rows < censored.MIN_ROWS or most < min(train.rows, 2 * dim):
         return None
     sample, context = train.sample(most)
     rows = warped_points(chain.codec, sample.x)[:, chain.codec.free.cpu()]
     given = chain.contexts.encode(context, chain.like)
-    given = rows[:, :0] if given is None else given.to(rows)
-    return regression.fit(sample.having(rows), given, deadline)
+    order, dim = shuffle(len(rows)), rows.shape[1]
+    given = None if given is None else given.to(rows)[order]
+    joint = censored.fit(sample.having(rows).take(order), given, single=True, deadline=deadline)
+    return LinearGaussian.of_joint(joint.gaussian.means[0], joint.gaussian.covariances[0], dim)
 
 
 def score_gaussian(
@@ -70,5 +74,6 @@ def score_gaussian(
 ) -> Tensor:
     """Return the internal log-likelihood of each row under what `fit_gaussian` gave."""
     cells = cells.cpu().columns(chain.codec.free.cpu())
-    given = cells.middle[:, :0] if context is None else context.to(cells.middle)
-    return regression.log_mass(law, cells, given)
+    means = law.intercept + (0 if context is None else context.to(cells.middle) @ law.slopes)
+    centred = Components(means.new_ones(1), 0 * law.intercept[None], law.covariance[None])
+    return ghk.draw(centred, cells.map_bounds(lambda v: v - means), 1).log_weights[:, 0]

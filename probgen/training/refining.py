@@ -7,6 +7,7 @@ returns to the ELBO with the decoder fixed, so that `elbo` stays tight and `enco
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -17,14 +18,26 @@ from probgen.runtime.devices import multiply_adds
 from probgen.seeding import seeded
 from probgen.training.objectives import Objective, WeightedObjective
 from probgen.training.optimizer import Optimizer
+from probgen.training.recipe import Recipe
 from probgen.training.run import Run
-from probgen.training.sources import Batches
+from probgen.training.sources import Batches, Source
 from probgen.training.step import Step
 
 SAMPLES, JUDGING_SAMPLES, JUDGED_ROWS = 16, 128, 512
 # It takes at most this many steps, this share of those that led to the best weights, and this many
 # multiply-adds.
 MAX_STEPS, STEP_SHARE, MAX_WORK = 1200, 0.4, 1e11
+
+
+def conclude(recipe: Recipe, run: Run, source: Source, batches: Callable[[int], Batches]) -> None:
+    """Improve on a finished run's best model, where the recipe has a way to."""
+    history, objective = run.history, run.objective
+    if history.best_step == 0 and history.gaussian_loss is not None:
+        # The Gaussian has won, and has no more need of the held-out rows.
+        if gaussian := run.processes.gather(recipe.initialize(source, math.inf))[0]:
+            run.chain.become_gaussian(gaussian)
+    elif recipe.refines and history.stopped == "converged" and type(objective) is Objective:
+        refine(run, batches(history.steps))
 
 
 def refine(run: Run, batches: Batches) -> None:
