@@ -185,7 +185,7 @@ def test_a_ddpm_learns_a_column_that_is_mostly_missing_at_random():
     )
 
 
-def test_em_finds_the_maximum_of_the_weighted_likelihood_of_rows_with_gaps():
+def test_em_finds_the_maximum_of_the_penalised_weighted_likelihood_of_rows_with_gaps():
     x = torch.randn(400, 3, dtype=torch.float64).cumsum(1) / 1.5
     x, w = x.masked_fill(torch.rand(400, 3) < 0.5, torch.nan), 0.5 + torch.rand(400).double()
     patterns = [p.numpy() for p in (~x.isnan()).unique(dim=0) if p.any()]
@@ -201,7 +201,8 @@ def test_em_finds_the_maximum_of_the_weighted_likelihood_of_rows_with_gaps():
             rows = (~np.isnan(x.numpy()) == seen).all(1)
             law = stats.multivariate_normal(mean[seen], covariance[seen][:, seen])
             total -= w.numpy()[rows] @ law.logpdf(x.numpy()[rows][:, seen])
-        return total
+        # The weights add up to their effective size, and the penalty is worth 3 / 2 rows.
+        return total * float(w.sum() / w.square().sum()) - 0.75 * np.linalg.slogdet(covariance)[1]
 
     mean, covariance = moments(optimize.minimize(cost, [0, 0, 0, 1, 0, 1, 0, 0, 1]).x)
     found = em.gaussian(Sample.of(x)._replace(weights=w))

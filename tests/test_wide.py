@@ -69,3 +69,21 @@ def test_a_bounds_error_has_no_step_at_512_cells():
         for dim in (511, 512)
     ]
     assert errors[1] / errors[0] == pytest.approx(1, abs=0.25)
+
+
+@pytest.mark.parametrize("family", ["VAE", "HierarchicalVAE"])
+def test_a_vae_gets_the_latents_that_its_tables_gaussian_needs(family):
+    rng, kind = np.random.default_rng(0), getattr(probgen, family)
+    x = rng.normal(size=(2100, 60)) @ rng.normal(size=(60, 60))
+    fit(model := kind.from_data(x[100:]), x[100:], steps=20)
+    assert model.log_likelihood(x[:100]).value.mean() > gaussian_score(x[100:], x[:100]) - 0.5
+    assert kind.from_data(factor_data(2000, 60)[0]).latent_dims[0] == 32
+
+
+def test_gaps_in_most_cells_leave_no_direction_with_too_little_variance():
+    rng = np.random.default_rng(0)
+    root = np.eye(12) + rng.normal(size=(12, 12)) / 4
+    x, fresh = np.split(rng.normal(size=(500, 12)) @ root, [300])
+    fit(model := probgen.Mixture((12,)), np.where(rng.random(x.shape) < 0.6, np.nan, x))
+    independent = stats.norm.logpdf(fresh, x.mean(0), x.std(0)).sum(1).mean()
+    assert model.log_likelihood(fresh).value.mean() > independent

@@ -22,7 +22,7 @@ from probgen.tasks.scoring.rows import Scorer, ScorerFactory, score
 from probgen.training import codecs
 from probgen.training.history import History
 from probgen.training.recipe import Recipe
-from probgen.training.sources import ArraySource
+from probgen.training.sources import ArraySource, Source
 
 
 class Family(Chain):
@@ -77,14 +77,25 @@ class Family(Chain):
                 "ordinal", "categorical", "date", "date:FORMAT" or "ignore".
             options: Any of the constructor's.
         """
-        return Blueprint.of(data, context, types, options).build(cls).with_codecs(data, context)
+        plan = Blueprint.of(data, context, types, options)
+        model = plan.build(cls)
+        train = model.fit_codecs(data, context)
+        if sizes := model._sizes_for(train, plan.options):
+            first, model = model, plan.build(cls, **sizes)
+            model.codec, model.contexts = first.codec, first.contexts
+        return model
 
-    def with_codecs(self, data: Any, context: Any) -> Self:
-        """Fit the codecs of a new model, to rows that its likelihood need not yet take."""
+    def fit_codecs(self, data: Any, context: Any) -> Source:
+        """Fit them to rows that the likelihood need not yet take. Returns those to train on."""
         source = ArraySource(self, data, context, None, "data", checked=False)
-        fitted = codecs.fitted(self.recipe.transforms, source, *source.split(None), anew=False)
+        train, held = source.split(None)
+        fitted = codecs.fitted(self.recipe.transforms, source, train, held, anew=False)
         self.codec, self.contexts = fitted
-        return self
+        return train
+
+    def _sizes_for(self, train: Source, stated: dict[str, Any]) -> dict[str, Any]:
+        """Return options that suit these rows better than the constructor's defaults do."""
+        return {}
 
     @property
     def types(self) -> Table | None:

@@ -149,7 +149,7 @@ class _Contest:
         self, family: type[Family], seconds: float, device: Any, progress: bool
     ) -> None:
         started, model = time.monotonic(), self.plan.build(family)
-        model.with_codecs(self.data, self.context)
+        model.fit_codecs(self.data, self.context)
         means = {
             name: self._over(c.scores)[0] for name, c in self.candidates.items() if not c.dropped
         }

@@ -1,5 +1,6 @@
 """Variational autoencoders, of one level or several."""
 
+import math
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
@@ -27,6 +28,9 @@ from probgen.tasks.scoring.rows import Scorer
 from probgen.training import initial
 from probgen.training.objectives import Objective, WeightedObjective
 from probgen.training.recipe import Recipe, Transforms
+from probgen.training.sources import Source
+
+LATENT_STEP, MAX_FACTOR_KL = 16, 0.2  # The latter in nats a row.
 
 
 class _Autoencoder(LearnedChain, Family):
@@ -73,7 +77,7 @@ class _Autoencoder(LearnedChain, Family):
                 priors = [defaults.level_prior(b, a, contexts.width) for a, b in pairwise(dims)]
         super().__init__(codec, contexts, dims, encoder, decoder, priors, scale, beta)
         options = {"scale": scale, "beta": self.beta, **size._asdict()}
-        self._built(self._latent_option() | options, own)
+        self._built(self._latent_option(dims) | options, own)
 
     @staticmethod
     def _latent_dims(given: Any, usual: int) -> tuple[int, ...]:
@@ -83,8 +87,21 @@ class _Autoencoder(LearnedChain, Family):
             raise ValueError(f"latent_dims needs one size per level, as (32, 16), got {given!r}.")
         return tuple(check_int("Each size in latent_dims", size) for size in given)
 
-    def _latent_option(self) -> dict[str, Any]:
-        return {"latent_dims": list(self.latent_dims)}
+    @staticmethod
+    def _latent_option(dims: tuple[int, ...]) -> dict[str, Any]:
+        return {"latent_dims": list(dims)}
+
+    def _sizes_for(self, train: Source, stated: dict[str, Any]) -> dict[str, Any]:
+        """Add latents until the model could be the table's Gaussian, if its width allows that."""
+        usual, *above = self.latent_dims
+        free = stated.get("latent_dim") is None and stated.get("latent_dims") is None
+        if not (free and usual < self.codec.dim <= self.options["width"]):
+            return {}
+        if (gaussian := self.recipe.initialize(train, math.inf)) is None:
+            return {}
+        sizes = [*range(usual, self.codec.dim, LATENT_STEP), self.codec.dim]
+        size = next(v for v in sizes if v == sizes[-1] or gaussian.factor_kl(v) < MAX_FACTOR_KL)
+        return {} if size == usual else self._latent_option((size, *above))
 
     @property
     def recipe(self) -> Recipe:
@@ -181,7 +198,8 @@ class VAE(_Autoencoder):
 
     Args:
         shape: The shape of one row. Images are (C, H, W).
-        latent_dim: The size of z.
+        latent_dim: The size of z. By default that of a row, up to 32; `from_data` gives a table
+            more if its Gaussian has more factors.
         likelihood: "gaussian", "bernoulli", "continuous_bernoulli", "discretized", or
             "cross_entropy", which trains on grey values but is no likelihood for them.
         scale: Fixes the decoder's standard deviation, in the data's units. By default each
@@ -206,8 +224,9 @@ class VAE(_Autoencoder):
     def _latent_dims(given: Any, usual: int) -> tuple[int, ...]:
         return (usual if given is None else check_int("latent_dim", given),)
 
-    def _latent_option(self) -> dict[str, Any]:
-        return {"latent_dim": self.latent_dim}
+    @staticmethod
+    def _latent_option(dims: tuple[int, ...]) -> dict[str, Any]:
+        return {"latent_dim": dims[0]}
 
     @property
     def latent_dim(self) -> int:

@@ -60,3 +60,9 @@ class LinearGaussian(NamedTuple):
         loadings = (axes * (variances - noise).clamp(min=0).sqrt()).T[left_out:].flip(0) * unit
         spare = loadings.new_zeros(latents - len(loadings), len(unit))
         return torch.cat([loadings, spare]), noise * unit**2
+
+    def factor_kl(self, latents: int) -> float:
+        """Return the KL divergence to the factor model that `factors` gives."""
+        loadings, noise = self.factors(latents)
+        ratio = torch.linalg.solve(loadings.T @ loadings + noise.diag(), self.covariance)
+        return float(ratio.trace() - len(ratio) - ratio.logdet()) / 2

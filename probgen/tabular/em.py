@@ -1,4 +1,9 @@
-"""The Gaussian of greatest likelihood for rows with gaps, by EM (Dempster et al., 1977)."""
+"""The Gaussian of rows with gaps, by EM (Dempster et al., 1977).
+
+With much missing, the likelihood is greatest where some direction that no row pins down has next to
+no variance, and new rows then score very badly. So a multiple of log det(covariance) is added to
+it. As in REML, that divides the scatter by fewer rows than there are, and it has no scale.
+"""
 
 import math
 import time
@@ -28,23 +33,26 @@ def gaussian(sample: Sample, deadline: float = math.inf) -> Components:
     real = patterns.gather(1, columns)
     pairs = real[:, :, None] & real[:, None]
     eye, total = torch.eye(dim).to(x), counts.sum()
+    # The degrees of freedom given up. Every column keeps half of its own.
+    lost = min(dim / 2, float((counts @ (~x.isnan()).to(x)).min()) / 2)
 
     def step(mean: Tensor, covariance: Tensor) -> tuple[Tensor, Tensor]:
         precision, centred = covariance.inverse(), (x - mean).nan_to_num(0)
         pulls, scatter = centred @ precision, PRIOR_ROWS * eye
-        for some in pieces(len(patterns), max(1, MAX_NUMBERS // size**2)):
-            i, j = columns[some, :, None], columns[some, None]
+        for chunk in pieces(len(patterns), max(1, MAX_NUMBERS // size**2)):
+            i, j = columns[chunk, :, None], columns[chunk, None]
             # Given the other cells, the gaps' covariance is the inverse of their precision.
-            within = torch.where(pairs[some], precision[i, j], eye[:size, :size]).inverse()
-            within = within * pairs[some]
-            scatter = scatter.index_put((i, j), totals[some, None, None] * within, accumulate=True)
-            own = ((which >= some.start) & (which < some.stop)).nonzero()[:, 0]
+            within = torch.where(pairs[chunk], precision[i, j], eye[:size, :size]).inverse()
+            within = within * pairs[chunk]
+            scatter = scatter.index_put((i, j), totals[chunk, None, None] * within, accumulate=True)
+            own = ((which >= chunk.start) & (which < chunk.stop)).nonzero()[:, 0]
             for rows in own.split(max(1, MAX_NUMBERS // size**2)):
                 gaps = rows[:, None], columns[which[rows]]
-                centred[gaps] -= (within[which[rows] - some.start] * pulls[gaps][:, None]).sum(2)
+                centred[gaps] -= (within[which[rows] - chunk.start] * pulls[gaps][:, None]).sum(2)
         shift = counts @ centred / total
         centred = centred - shift
-        return mean + shift, (scatter + centred.T * counts @ centred) / (total + PRIOR_ROWS)
+        scatter = scatter + centred.T * counts @ centred
+        return mean + shift, scatter / (total + PRIOR_ROWS - lost)
 
     moments = x.new_zeros(dim), eye
     products = 30 * (len(patterns) * size**2 * (size / 30 + 2) + n * size**2) + n * dim**2
