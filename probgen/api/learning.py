@@ -3,6 +3,8 @@
 import math
 import sys
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,6 +38,7 @@ MIN_JUDGED = 10  # Independent held-out rows or groups, for one candidate to dis
 # would not put it ahead by a margin that is worth its slower scores and draws.
 DOUBLINGS, MARGIN = 3, 0.02
 MIN_STEPS, ROWS_PER_STEP = 300, 20  # Before that is asked.
+PROBATION, PROBATION_SCORED = 4, 64  # After that many times as long, and on so many rows.
 TRAINING_SHARE = 0.7  # Of the time left. The rest is for scoring.
 
 
@@ -148,48 +151,69 @@ class _Contest:
     def enter_network(
         self, family: type[Family], seconds: float, device: Any, progress: bool
     ) -> None:
-        started, model = time.monotonic(), self.plan.build(family)
+        deadline, model = time.monotonic() + seconds, self.plan.build(family)
         model.fit_codecs(self.data, self.context)
         means = {
             name: self._over(c.scores)[0] for name, c in self.candidates.items() if not c.dropped
         }
-        leader = max(means.values(), default=-math.inf)
+        target = max(means.values(), default=-math.inf) + MARGIN * model.codec.dim**0.5
+        first = max(MIN_STEPS, self.source.rows / ROWS_PER_STEP) if self.tabular else math.inf
+        train = partial(self._train, model, deadline, device, progress)
 
         def hopeless(history: History) -> bool:
-            if not self.tabular or history.steps < max(MIN_STEPS, self.source.rows / ROWS_PER_STEP):
+            if history.steps < first:
                 return False
             checks = zip(history.checked_at, history.validation_loss, strict=True)
             earlier = min((v for step, v in checks if 2 * step <= history.steps), default=math.inf)
             best = min(history.validation_loss)
             # A diffusion's bound is loose, but at its first check it is just the mixture.
-            zero = means["Mixture"] + history.validation_loss[0]
-            score = (zero if family is DDPM else 0) - best
-            return score + DOUBLINGS * (earlier - best) < leader + MARGIN * model.codec.dim**0.5
+            zero = means["Mixture"] + history.validation_loss[0] if family is DDPM else 0
+            return zero - best + DOUBLINGS * (earlier - best) < target
 
-        def stop(history: History) -> bool:
+        # A diffusion's bound also gains by evening out its density within intervals, which adds no
+        # mass to them. So it is scored once on the way, and goes on only if it is really ahead.
+        probation = PROBATION * first if family is DDPM and model.codec.has_intervals else math.inf
+        history = train(lambda history: hopeless(history) or history.steps >= probation)
+        steps, scores = history.steps, None
+        if history.stopped == "stop" and not hopeless(history):
+            scores = self._score(model, PROBATION_SCORED)
+            if self._over(scores)[0] > target:
+                history, scores = train(lambda _: False), None
+                steps += history.steps
+        dropped = history.stopped == "stop"
+        if scores is None:
+            scores = self._score(
+                model, DROPPED_SCORED if dropped or self.interrupted else NETWORK_SCORED
+            )
+        notes = {"stop": "dropped", "max_seconds": "out of time"}
+        note = "interrupted" if self.interrupted else notes.get(history.stopped)
+        note = f"{note} at step {steps}" if note else ""
+        self.candidates[model.family] = Candidate(model, scores, dropped, note)
+
+    def _train(
+        self,
+        model: Family,
+        deadline: float,
+        device: Any,
+        progress: bool,
+        stop: Callable[[History], bool],
+    ) -> History:
+        def watch(history: History) -> bool:
             bar.update(history.steps - bar.n)
-            return hopeless(history)
+            return stop(history)
 
-        seconds = max(1e-3, seconds - (time.monotonic() - started))
-        options: dict[str, Any] = self.design | {
-            "max_seconds": None if seconds == math.inf else seconds
-        }
-        options |= {"stop": stop, "device": device, "progress": False, "distributed": False}
+        seconds = None if deadline == math.inf else max(1e-3, deadline - time.monotonic())
+        options = self.design | {"max_seconds": seconds, "stop": watch, "device": device}
         try:
             with tqdm(desc=model.family, unit=" steps", disable=not progress) as bar:
-                history = fit(model, self.data, self.context, **options)
+                return fit(
+                    model, self.data, self.context, progress=False, distributed=False, **options
+                )
         except KeyboardInterrupt:
             if model.history is None or model.history.best_loss == math.inf:
                 raise
-            history, self.interrupted = model.history, True
-        dropped = history.stopped == "stop"
-        notes = {"stop": "dropped", "max_seconds": "out of time"}
-        note = "interrupted" if self.interrupted else notes.get(history.stopped)
-        scores = self._score(
-            model, DROPPED_SCORED if dropped or self.interrupted else NETWORK_SCORED
-        )
-        note = f"{note} at step {history.steps}" if note else ""
-        self.candidates[model.family] = Candidate(model, scores, dropped, note)
+            self.interrupted = True
+            return model.history
 
     def winner(self) -> str:
         """Candidates come simplest first, and a later one has to win by two standard errors."""
