@@ -203,7 +203,8 @@ class _Contest:
             return stop(history)
 
         seconds = None if deadline == math.inf else max(1e-3, deadline - time.monotonic())
-        options = self.design | {"max_seconds": seconds, "stop": watch, "device": device}
+        options: dict[str, Any] = {"max_seconds": seconds, "stop": watch, "device": device}
+        options |= self.design
         try:
             with tqdm(desc=model.family, unit=" steps", disable=not progress) as bar:
                 return fit(
