@@ -94,6 +94,7 @@ CLAIMS = {
     "T4": "That weight is exact, if every cell is a point or a gap",
     "T5": "A mixture given its context is a mixture of regressions",
     "T6": "A mixture's draws have its moments, also after a linear map",
+    "T7": "A point drawn within a box, with its Jacobian, bounds the box's mass",
     "K1": "A metric's four operations are those of one matrix",
     "K2": "Leapfrog is reversible, keeps volume, and is of second order",
     "K3": "The Metropolis step gives detailed balance",
