@@ -157,3 +157,79 @@ def test_standardized_columns_have_mean_0_and_variance_1_and_constants_no_densit
     x[1, 2] = 0.1001
     scores = codec.points(x[1:3], torch.float64).log_jacobian
     assert scores.tolist() == pytest.approx([-math.inf, -np.log(sds.prod())])
+
+
+@claim("T1")
+@few
+@given(seeds, st.sampled_from([0.0, 3.0]), st.sampled_from([1.0, 2.0]))
+def test_an_images_channels_are_standardized_whole(rng, mean, sd):
+    x = torch.tensor(rng.permuted(np.resize([-1.0, 1.0], (2, 4 * 3 * 5)), axis=1))
+    x = (mean + sd * x).view(2, 4, 3, 5).transpose(0, 1)
+    codec = Codec(Schema((2, 3, 5), Gaussian())).standardizing([x], None)
+    cells = codec.encode(x, torch.float64)
+    assert cells.all_points
+    assert cells.middle.numpy() == pytest.approx(stats.zscore(x.numpy(), axis=(0, 2, 3)))
+    assert cells.log_jacobian.tolist() == pytest.approx([-30 * math.log(sd)] * 4)
+
+
+def alone(column):
+    return Codec(Schema((1,), Gaussian(), [column.name], Table([column])))
+
+
+def column_of(*values):
+    return torch.tensor(values, dtype=torch.float64)[:, None]
+
+
+@claim("T2")
+@pytest.mark.parametrize(
+    ("column", "inside", "outside"),
+    [
+        (CONTINUOUS[1][0], [1e-9, 1e9], [-1, 0]),
+        (CONTINUOUS[2][0], [-1.999999, 4.999999], [-3, -2, 5, 6]),
+        (DISCRETE[0][0], [0.12501, 0.25, 0.75, 0.87499], [0.12499, 0.87501]),
+        (DISCRETE[1][0], [0, 2], [-1, 3]),
+        (DISCRETE[2][0], [-99, 1 + 1e-8, 7], [-98, 1.001, 4, 8]),
+        (Column(0, "positive", "float64", low=0.0, spikes=[[0.0, 1.0]]), [0, 1], [-1e-9]),
+    ],
+)
+def test_only_values_that_can_be_drawn_are_in_the_support(column, inside, outside):
+    codec = alone(column)
+    assert codec.outside(column_of(*inside)) is None
+    assert codec.outside(column_of(*outside)).all()
+    codec.check(column_of(math.nan, *inside), training=True)
+
+
+@claim("T7")
+@pytest.mark.parametrize(
+    "column",
+    [
+        Column(0, "bounded", "int64", step=2.0, low=4.0, high=8.0, spikes=[[6.0, 3.0]]),
+        Column(0, "bounded", "int64", step=1.0, low=2.0, high=4.0, spikes=[[3.0, 2.0]]),
+    ],
+)
+def test_dequantized_values_cover_the_whole_line_once(column):
+    """The codes are logits, so a logistic density weighs any point by its interval's width."""
+    x = column_of(column.low, column.spikes[0][0], column.high)
+    weights = []
+    for u in (0.0001, 0.3, 0.9999):
+        cells = alone(column).points(x, torch.float64, u)
+        weights.append(stats.logistic.pdf(cells.middle[:, 0]) * cells.log_jacobian.exp().numpy())
+    widths = column.step + np.array([0, column.spikes[0][1], 0])
+    assert np.array(weights) == pytest.approx(np.tile(widths / widths.sum(), (3, 1)))
+    assert stats.logistic.cdf(cells.middle[-1, 0]) == pytest.approx(1 - 1e-4 * weights[0][-1])
+
+
+@claim("T2")
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_spike_is_matched_to_the_precision_of_its_column(dtype):
+    at = 1000.1
+    codec = alone(Column(0, "real", dtype, spikes=[[at, 1.0]]))
+    x = column_of(at * (1 + 2e-16), float(np.float32(at)), at * (1 + 1e-9), at * (1 + 1e-6))
+    on_spike = ~codec.encode(x, torch.float64).point[:, 0]
+    assert on_spike.tolist() == [True, True, dtype == "float32", False]
+
+
+@claim("T2")
+def test_means_run_straight_between_an_ordinal_columns_values():
+    means = alone(DISCRETE[2][0]).decode(column_of(-1, 0.25, 1.5, 9), draws=False)
+    assert means[:, 0].tolist() == pytest.approx([-99, -74, 4, 7])
