@@ -95,6 +95,7 @@ CLAIMS = {
     "T5": "A mixture given its context is a mixture of regressions",
     "T6": "A mixture's draws have its moments, also after a linear map",
     "T7": "A point drawn within a box, with its Jacobian, bounds the box's mass",
+    "T8": "A Gaussian of D columns is a factor model of D - 1 latents",
     "K1": "A metric's four operations are those of one matrix",
     "K2": "Leapfrog is reversible, keeps volume, and is of second order",
     "K3": "The Metropolis step gives detailed balance",

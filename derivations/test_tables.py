@@ -13,6 +13,7 @@ from scipy import stats
 import probgen
 from probgen.maths import ghk
 from probgen.maths.cells import Cells
+from probgen.maths.gaussian import LinearGaussian
 from probgen.maths.mixture import Components, EigenMixture, Experts
 
 claim, unmet = pytest.mark.claim, pytest.mark.unmet
@@ -166,3 +167,33 @@ def test_a_linear_map_changes_the_density_by_its_determinant(rng):
     law = Components(*map(torch.tensor, mixture)).mapped(torch.tensor(matrix), torch.tensor(shift))
     found = law.definite().log_prob(torch.tensor(x @ matrix + shift)).exp().numpy()
     assert found * np.linalg.det(matrix) == pytest.approx(density(mixture, x), rel=1e-9)
+
+
+@claim("T5")
+@given(seeds)
+def test_one_gaussian_given_its_context_is_the_joint_density_over_the_marginal(rng):
+    _, (mean,), (covariance,) = joint = random_mixture(rng, 1, 4)
+    law, row = (
+        LinearGaussian.of_joint(*map(torch.tensor, (mean, covariance)), 2),
+        rng.normal(size=4),
+    )
+    centre = law.intercept + torch.tensor(row[2:]) @ law.slopes
+    conditional = stats.multivariate_normal(centre, law.covariance).pdf(row[:2])
+    assert conditional == pytest.approx(density(joint, row) / density(joint, row, slice(2, 4)))
+
+
+@claim("T8")
+@given(seeds)
+def test_a_factor_model_is_exact_with_enough_factors_and_otherwise_states_its_loss(rng):
+    covariance = torch.tensor(random_mixture(rng, 1, 5)[2][0])
+    law, zero = LinearGaussian(None, None, covariance), torch.zeros(5).double()
+    for latents in (2, 4, 7):
+        loadings, noise = law.factors(latents)
+        fitted = loadings.T @ loadings + noise.diag()
+        pair = (torch.distributions.MultivariateNormal(zero, v) for v in (covariance, fitted))
+        loss = float(torch.distributions.kl_divergence(*pair))
+        assert len(loadings) == latents
+        assert law.factor_kl(latents) == pytest.approx(loss, abs=1e-12)
+        assert (loss < 1e-12) == (latents >= 4)
+        # At the best noise level, the mean squared Mahalanobis distance is the number of columns.
+        assert float(torch.linalg.solve(fitted, covariance).trace()) == pytest.approx(5)
