@@ -89,11 +89,11 @@ def _check_alike(models: Mapping[str, Family]) -> None:
 
     def measure(model: Family) -> Any:
         columns = model.types.columns if model.types else []
-        found = (
+        grids = (
             (str(c.name), c.step, c.unit, *sorted(at for at, _ in c.spikes if not c.step))
             for c in columns
         )
-        return {grid for grid in found if grid[1:] != (0, None)}
+        return {grid for grid in grids if grid[1:] != (0, None)}
 
     (first_name, first), *rest = models.items()
     for name, model in rest:

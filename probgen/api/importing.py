@@ -71,16 +71,16 @@ def from_diffusers(checkpoint: PathLike) -> DDPM:
 def _config(kind: Any, name: str, folder: str, allowed: dict[str, Any]) -> tuple[Any, str | None]:
     """Read a part's settings, from its own folder or from the top, and say which."""
     try:
-        config, found = kind.load_config(name, subfolder=folder), folder
+        config, subfolder = kind.load_config(name, subfolder=folder), folder
     except OSError:
-        config, found = kind.load_config(name), None
+        config, subfolder = kind.load_config(name), None
     for key, values in allowed.items():
         if config.get(key, values[0]) not in values:
             raise ValueError(
                 f"The {folder} of {name} has {key}={config[key]!r}, which probgen does not "
                 f"implement. It takes {', '.join(map(repr, values))}."
             )
-    return config, found
+    return config, subfolder
 
 
 def _options(name: str, scheduler: Any, unet: Any) -> dict[str, Any]:

@@ -256,8 +256,8 @@ class _Contest:
         if len(scores) == len(first):
             return _estimate(self.held, scores - zero)
         mean, error = _estimate(self.held, first - zero)
-        gain, spread = _estimate(self.held, scores - first[: len(scores)])
-        return mean + gain, math.hypot(error, spread)
+        gain, paired_error = _estimate(self.held, scores - first[: len(scores)])
+        return mean + gain, math.hypot(error, paired_error)
 
 
 def _weighted_rows(data: Any, context: Any, weights: Any, groups: Any) -> tuple[Any, ...]:
@@ -277,7 +277,7 @@ def _estimate(held: Sample, values: Tensor) -> tuple[float, float]:
     """Return the weighted mean of the first rows' values, and its cluster-robust standard error."""
     held = held.take(slice(len(values)))
     mean, (groups, which) = held.mean(values), held.groups.unique(return_inverse=True)
-    shares = held.weights * (values - mean) / held.weights.sum()
-    totals = torch.zeros_like(groups, dtype=shares.dtype).index_add(0, which, shares)
+    influence = held.weights * (values - mean) / held.weights.sum()
+    totals = torch.zeros_like(groups, dtype=influence.dtype).index_add(0, which, influence)
     variance = float(totals.square().sum()) * len(groups) / (len(groups) - 1 or math.nan)
     return float(mean), math.sqrt(variance)

@@ -25,6 +25,7 @@ class BaseMixture(KeepsPrecision):
 
     means: Tensor
     members: Tensor
+    slopes: Tensor
 
     def __init__(self, given: int, finest: float = 0) -> None:
         super().__init__()
@@ -52,18 +53,20 @@ class BaseMixture(KeepsPrecision):
 
     def derive(self) -> None:
         if self.fitted and self.given:
-            experts = Experts.of(self._joint().components(), self.members, self.given)
+            experts = Experts.of(self._held().components(), self.members, self.given)
             self._sizes = experts.sizes
-            for i, tensor in enumerate((*experts.gate, experts.slopes, *experts.residual)):
-                self.register_buffer(f"_experts_{i}", tensor, persistent=False)
+            derived = {"slopes": experts.slopes}
+            for name in ("gate", "residual"):
+                derived |= {f"{name}_{k}": v for k, v in getattr(experts, name)._asdict().items()}
+            for name, tensor in derived.items():
+                self.register_buffer(name, tensor, persistent=False)
 
     def law(self, context: Tensor | None, dtype: torch.dtype = torch.float64) -> EigenMixture:
         """Return that of internal rows, with the batch dims of any encoded contexts."""
-        mixture = self._joint()
+        mixture = self._held()
         if context is not None:
-            parts = [getattr(self, f"_experts_{i}") for i in range(9)]
             experts = Experts(
-                EigenMixture(*parts[:4]), self._sizes, parts[4], EigenMixture(*parts[5:])
+                self._held("gate_"), self._sizes, self.slopes, self._held("residual_")
             )
             mixture = experts.given(context[..., : self.given].double())
         return EigenMixture(*(v.to(dtype) for v in mixture))
@@ -75,5 +78,5 @@ class BaseMixture(KeepsPrecision):
             law = law.mapped(codec.whitening.colouring, codec.whitening.centre)
         return law.within(codec.free)
 
-    def _joint(self) -> EigenMixture:
-        return EigenMixture(*(getattr(self, name) for name in EigenMixture._fields))
+    def _held(self, prefix: str = "") -> EigenMixture:
+        return EigenMixture(*(getattr(self, prefix + name) for name in EigenMixture._fields))

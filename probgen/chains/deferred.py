@@ -77,8 +77,8 @@ class Deferred(TorchDistribution):
         super().__init__(torch.Size(batch_shape), steps.event_shape, validate_args=False)
 
     def resolved(self, *, alone: bool = False) -> Any:
-        found = self.steps.get(self.t, alone=alone)
-        return found if found.batch_shape == self.batch_shape else found.expand(self.batch_shape)
+        step = self.steps.get(self.t, alone=alone)
+        return step if step.batch_shape == self.batch_shape else step.expand(self.batch_shape)
 
     @property
     def support(self) -> constraints.Constraint:

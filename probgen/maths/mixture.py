@@ -40,7 +40,7 @@ class EigenMixture(NamedTuple):
 
     def log_joint(self, x: Tensor) -> Tensor:
         """Return log p(x, k), shape (..., K)."""
-        return self._weigh(self._along_axes(x, 1), self.variances)
+        return self._log_joint(self._along_axes(x, 1), self.variances)
 
     def log_prob(self, x: Tensor) -> Tensor:
         return self.log_joint(x).logsumexp(-1)
@@ -65,20 +65,22 @@ class EigenMixture(NamedTuple):
         numbers = (v.to(x_t) if isinstance(v, Tensor) else x_t.new_full((), v) for v in at[:4])
         signal, noise, p, q = (v[..., None] for v in numbers)
         offset = self._along_axes(x_t, signal)
-        spread = signal**2 * self.variances + noise**2
-        share = self._weigh(offset, spread).softmax(-1)
+        variances = signal**2 * self.variances + noise**2
+        responsibilities = self._log_joint(offset, variances).softmax(-1)
         # Within a component, the target's regression on x_t: covariance over variance.
-        slope = (p * signal * self.variances + q * noise) / spread
-        within = torch.einsum("...kj,kij->...i", share[..., None] * slope * offset, self.axes)
-        return within + p[..., 0] * (share[..., None, :] @ self.means)[..., 0, :]
+        slope = (p * signal * self.variances + q * noise) / variances
+        within = torch.einsum(
+            "...kj,kij->...i", responsibilities[..., None] * slope * offset, self.axes
+        )
+        return within + p[..., 0] * (responsibilities[..., None, :] @ self.means)[..., 0, :]
 
     def _along_axes(self, x: Tensor, signal: Tensor | float) -> Tensor:
         """Return x - signal * mean_k in each component's own axes, shape (..., K, D)."""
         centres = torch.einsum("...ki,kij->...kj", self.means, self.axes)
         return torch.einsum("...i,kij->...kj", x, self.axes) - signal * centres
 
-    def _weigh(self, offset: Tensor, spread: Tensor) -> Tensor:
-        cells = offset.square() / spread + spread.log()
+    def _log_joint(self, offset: Tensor, variances: Tensor) -> Tensor:
+        cells = offset.square() / variances + variances.log()
         return self.log_weights - cells.sum(-1) / 2 - offset.shape[-1] * LOG_ROOT_2PI
 
 
@@ -102,14 +104,14 @@ class Components(NamedTuple):
 
     def log_joint(self, x: Tensor) -> Tensor:
         """Return log p(x, k) for a point in each row, (N, D), or for several, (N, n, D)."""
-        whole, found = self.definite(), []
+        whole, chunks = self.definite(), []
         size = max(1, CHUNK // x[0, ..., 0].numel())
         for start in range(0, len(x), size):
             rows, mixture = (slice(start, start + size), *[None] * (x.ndim - 2)), whole
             if self.weights.ndim > 1:
                 mixture = EigenMixture(whole.log_weights[rows], whole.means[rows], *whole[2:])
-            found.append(mixture.log_joint(x[rows[0]]))
-        return torch.cat(found)
+            chunks.append(mixture.log_joint(x[rows[0]]))
+        return torch.cat(chunks)
 
     def log_prob(self, x: Tensor) -> Tensor:
         return self.log_joint(x).logsumexp(-1)
@@ -156,6 +158,8 @@ class Experts(NamedTuple):
         logits, priors = (
             v.split(self.sizes, -1) for v in (self.gate.log_joint(context), self.gate.log_weights)
         )
-        parts = [v.log_softmax(-1) + p.logsumexp(0) for v, p in zip(logits, priors, strict=True)]
+        log_weights = [
+            v.log_softmax(-1) + p.logsumexp(0) for v, p in zip(logits, priors, strict=True)
+        ]
         means = self.residual.means + torch.einsum("...c,kcd->...kd", context, self.slopes)
-        return self.residual._replace(log_weights=torch.cat(parts, -1), means=means)
+        return self.residual._replace(log_weights=torch.cat(log_weights, -1), means=means)

@@ -153,9 +153,11 @@ def _pair(model: Family, ax: Any, both: dict[str, Tensor], across: int, up: int)
     columns, rng = model.types.columns if model.types else None, np.random.default_rng(0)
 
     def values(rows: Tensor, i: int) -> np.ndarray:
-        found = rows[:, i].double().numpy()
+        values = rows[:, i].double().numpy()
         return (
-            found + rng.uniform(-0.25, 0.25, len(found)) if columns and columns[i].labels else found
+            values + rng.uniform(-0.25, 0.25, len(values))
+            if columns and columns[i].labels
+            else values
         )
 
     pooled = np.concatenate([values(rows, across) for rows in both.values()])

@@ -18,7 +18,7 @@ from probgen.tabular.sample import Sample
 SIZES = (1, 2, 3, 5, 8, 16, 32, 64)
 # Copies of the single Gaussian with its variance multiplied, each with its least and most weight.
 # They keep an outlier's cost within bounds, and are so light that samples keep the data's spread.
-WIDENINGS = {2: (1e-3, 1.0), 9: (1e-5, 1e-3), 400: (1e-7, 1e-7)}
+INFLATIONS = {2: (1e-3, 1.0), 9: (1e-5, 1e-3), 400: (1e-7, 1e-7)}
 # A copy of a mixture with its variances multiplied by this gives its components heavy tails.
 TAIL = 3
 MIN_WEIGHT = 0.05
@@ -33,12 +33,12 @@ FALLBACK = 1e-3
 class Member(NamedTuple):
     weight: float
     components: Components
-    widening: float = 1  # What its covariances are multiplied by.
+    inflation: float = 1  # What its covariances are multiplied by.
 
     def law(self, fallback: Components | None = None) -> Components:
         """Return the components, with weights that add up to the member's."""
         weights, means, covariances = self.components
-        law = Components(weights / weights.sum(), means, self.widening * covariances)
+        law = Components(weights / weights.sum(), means, self.inflation * covariances)
         if fallback is not None and len(weights) > 1:
             law = _joined([law, fallback._replace(weights=FALLBACK * fallback.weights)])
         return law._replace(weights=self.weight * law.weights)
@@ -92,7 +92,7 @@ def stacked(
         most: Nor any with more components.
     """
     folds = _Folds(sample, given)
-    wide = [folds.score([fitter.gaussian() for fitter in folds.fitters], w) for w in WIDENINGS]
+    wide = [folds.score([fitter.gaussian() for fitter in folds.fitters], w) for w in INFLATIONS]
     sizes = _try_sizes(folds, wide[-1], deadline, most)
     groupings = {} if labels is None else _try_groupings(folds, labels, wide[0], deadline)
     scores = torch.stack([*wide, *sizes.values(), *groupings.values()], 1)
@@ -102,8 +102,8 @@ def stacked(
     whole, weights = Fitter(sample), iter(best.tolist())
     gaussian = whole.gaussian()
     members = [
-        Member(min(max(next(weights), least), most), gaussian, widening)
-        for widening, (least, most) in WIDENINGS.items()
+        Member(min(max(next(weights), least), most), gaussian, inflation)
+        for inflation, (least, most) in INFLATIONS.items()
     ]
     kept = {key: w for key in sizes if (w := next(weights)) > MIN_WEIGHT or key == (1, 1)}
     for columns in groupings:
@@ -112,11 +112,11 @@ def stacked(
     room = MAX_CELLS // sample.x.shape[1] - sum(len(m.components.weights) for m in members[3:])
     repeats = 1 if time.monotonic() > deadline else max(1, min(3, room // sum(k for k, _ in kept)))
     fits: dict[int, list[Components]] = {1: [gaussian]}
-    for (k, widening), weight in kept.items():
+    for (k, inflation), weight in kept.items():
         if k not in fits:
             fits[k] = [whole.mixture(k, k + i) for i in range(repeats)]
-        some = fits[k] if widening == 1 else fits[k][:1]
-        members += [Member(weight / len(some), fit, widening) for fit in some]
+        some = fits[k] if inflation == 1 else fits[k][:1]
+        members += [Member(weight / len(some), fit, inflation) for fit in some]
     return Ensemble(members, gaussian, given, gain)
 
 
@@ -129,11 +129,11 @@ class _Folds:
         self.fitters = [Fitter(sample.take(~held)) for held in self.held]
         self.tested = sample.take(torch.cat([held.nonzero()[:, 0] for held in self.held]))
 
-    def score(self, fits: Sequence[Components], widening: float = 1) -> Tensor:
+    def score(self, fits: Sequence[Components], inflation: float = 1) -> Tensor:
         """Return the log density of each tested row given its context, by the fit that lacks it."""
         scores, given = [], slice(-self.given, None)
         for fit, fitter, held in zip(fits, self.fitters, self.held, strict=True):
-            law = Member(1, fit, widening).law(fitter.gaussian() if self.given else None)
+            law = Member(1, fit, inflation).law(fitter.gaussian() if self.given else None)
             x = self.sample.x[held]
             scores.append(
                 law.log_prob(x) - (self.given and law.within(given).log_prob(x[:, given]))
@@ -148,7 +148,7 @@ class _Folds:
 def _try_sizes(
     folds: _Folds, widest: Tensor, deadline: float, most: float
 ) -> dict[tuple[int, int], Tensor]:
-    """Add components until that fails twice running. Returns scores by size and widening."""
+    """Add components until that fails twice running. Returns scores by size and inflation."""
     dim, scores, values = folds.sample.x.shape[1], {}, list[float]()
     for k in SIZES:
         affordable = k <= min(most, MAX_CELLS / 2 / dim)
@@ -193,7 +193,7 @@ def _stacking_weights(scores: Sample) -> Tensor:
     """Return the weights that best predict rows with these log densities (N, M), by EM."""
     weights = torch.ones_like(scores.x[0])
     # Half a row for each fit, so that none is ruled out by rows that happened not to need it.
-    prior = 0.5 * (torch.arange(len(weights), device=weights.device) >= len(WIDENINGS))
+    prior = 0.5 * (torch.arange(len(weights), device=weights.device) >= len(INFLATIONS))
     for _ in range(100):
         weights = scores.counts @ (scores.x + weights.log()).softmax(1) + prior
     return weights / weights.sum()

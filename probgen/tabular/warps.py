@@ -39,20 +39,22 @@ def choose(x: Tensor) -> Tensor | None:
     dim = x.shape[1]
     blurs = BLURS if dim <= MAX_SEARCHED else BLURS[-1:]
     candidates = [_candidates(column.numpy(), blurs) for column in x.T]
-    judge = _Judge(x[: max(2 * dim, min(10_000, 2_000_000 // dim**2))], len(x))
+    scorer = _WarpScorer(x[: max(2 * dim, min(10_000, 2_000_000 // dim**2))], len(x))
 
     starts = [[_IDENTITY] * dim, *map(list, zip(*candidates, strict=True))]
-    (best, shares), warps = max(((judge.afresh(w), w) for w in starts), key=lambda pair: pair[0][0])
+    (best, responsibilities), warps = max(
+        ((scorer.afresh(w), w) for w in starts), key=lambda pair: pair[0][0]
+    )
     if dim <= MAX_SEARCHED:
         for column in range(dim):
             options = [k for k in (_IDENTITY, *candidates[column]) if k is not warps[column]]
-            best, following = judge.score(warps, shares)
+            best, following = scorer.score(warps, responsibilities)
             for knots in options:
                 trial = [*warps[:column], knots, *warps[column + 1 :]]
-                value, after = judge.score(trial, shares)
+                value, after = scorer.score(trial, responsibilities)
                 if value > best:
                     best, following, warps = value, after, trial
-            shares = following
+            responsibilities = following
     return None if all(knots is _IDENTITY for knots in warps) else padded(warps)
 
 
@@ -76,13 +78,13 @@ def _tamed(values: Tensor) -> Knots:
     bulk = values[(values - values.median()).abs().argsort()[:-trimmed]]
     if len(bulk.unique()) < MIN_DISTINCT or WILD_RATIO * bulk.std() > 1:
         return _IDENTITY
-    centre, spread = float(bulk.mean()), float(bulk.std())
-    straight = float((bulk - centre).abs().max()) + spread
+    centre, sd = float(bulk.mean()), float(bulk.std())
+    straight = float((bulk - centre).abs().max()) + sd
     sides = []
     for sign in (-1, 1):
         # Of a large table these are only some rows, which may lack the cell that set the scale.
         wildest = float((sign * (values - centre)).max()) if values.std() > 0.25 else FARTHEST
-        knots = [[straight, straight / spread]]
+        knots = [[straight, straight / sd]]
         if wildest > 2 * straight:
             doublings = math.ceil(math.log2(wildest / straight))
             for share in (i / doublings for i in range(1, doublings + 1)):
@@ -117,27 +119,29 @@ def padded(warps: list[Knots]) -> Tensor:
     return torch.stack([pad(knots) for knots in warps], 1)
 
 
-class _Judge:
+class _WarpScorer:
     """Scores warps by a small mixture's log-likelihood per row, less the cost of their knots."""
 
     def __init__(self, x: Tensor, rows: int) -> None:
         self.x, self.knot_cost = x, 0.6 * KNOT_COST / rows
-        # Enough rows for each part that it cannot fit by chance what a warp would really explain.
-        self.parts = max(1, min(12, len(x) // (10 * x.shape[1] + 20)))
+        # Enough rows for a component that it cannot fit by chance what a warp would explain.
+        self.components = max(1, min(12, len(x) // (10 * x.shape[1] + 20)))
 
     def afresh(self, warps: list[Knots]) -> tuple[float, Tensor]:
-        start = mixtures.kmeans(interpolate(self.x, *padded(warps))[0], self.parts, 0)
+        start = mixtures.kmeans(interpolate(self.x, *padded(warps))[0], self.components, 0)
         return self.score(warps, start, passes=30)
 
-    def score(self, warps: list[Knots], shares: Tensor, passes: int = 2) -> tuple[float, Tensor]:
+    def score(
+        self, warps: list[Knots], responsibilities: Tensor, passes: int = 2
+    ) -> tuple[float, Tensor]:
         y, slopes = interpolate(self.x, *padded(warps))
         variances, axes = torch.linalg.eigh(torch.atleast_2d(y.T.cov()))
         scales = variances.clamp(min=mixtures.MIN_VARIANCE).rsqrt()
         white = Sample.of((y - y.mean(0)) @ axes * scales)
-        _, log_parts = mixtures.em(white, shares, passes)
-        value = (log_parts.logsumexp(1) + slopes.log().sum(1)).mean() + scales.log().sum()
+        _, log_joint = mixtures.em(white, responsibilities, passes)
+        value = (log_joint.logsumexp(1) + slopes.log().sum(1)).mean() + scales.log().sum()
         knots = sum(k.shape[1] - 2 for k in warps)
-        return float(value) - self.knot_cost * knots, log_parts.softmax(1)
+        return float(value) - self.knot_cost * knots, log_joint.softmax(1)
 
 
 def _candidates(column: np.ndarray, blurs: tuple[float, ...]) -> list[Knots]:
@@ -150,7 +154,7 @@ def _candidates(column: np.ndarray, blurs: tuple[float, ...]) -> list[Knots]:
     rank = np.union1d(by_row, by_value)
     sources, chance = x[rank], (rank + 0.5) / n
     low, middle, high = np.quantile(x, [0.1, 0.5, 0.9])
-    unit, found = (high - low) / 2.56, []
+    unit, candidates = (high - low) / 2.56, []
     for blur in blurs:
         # The blurred copy is shrunk, so that it keeps the column's spread.
         kept = 1 / math.hypot(1, blur)
@@ -164,8 +168,8 @@ def _candidates(column: np.ndarray, blurs: tuple[float, ...]) -> list[Knots]:
         picked = _blocks(measure, rank)
         knots = np.stack([sources, np.interp(chance, cdf, grid)])[:, picked]
         usable = len(picked) > 2 and (np.diff(knots) > 0).all()
-        found.append(_with_tails(knots, middle) if usable else _IDENTITY)
-    return found
+        candidates.append(_with_tails(knots, middle) if usable else _IDENTITY)
+    return candidates
 
 
 def _untied(column: np.ndarray) -> np.ndarray:
