@@ -197,3 +197,14 @@ def test_a_factor_model_is_exact_with_enough_factors_and_otherwise_states_its_lo
         assert (loss < 1e-12) == (latents >= 4)
         # At the best noise level, the mean squared Mahalanobis distance is the number of columns.
         assert float(torch.linalg.solve(fitted, covariance).trace()) == pytest.approx(5)
+
+
+@claim("T4")
+@given(seeds)
+def test_rows_with_different_gaps_each_have_their_own_marginal_density(rng):
+    mixture, x = random_mixture(rng, 2, 5), rng.normal(size=(4, 5))
+    seen = np.array([rng.permutation(5) < points for points in (1, 3, 4, 5)])
+    cells = Cells.with_gaps(torch.tensor(np.where(seen, x, np.nan)))
+    weights = ghk.draw(Components(*map(torch.tensor, mixture)), cells, 1).log_weights[:, 0].exp()
+    exact = [density(mixture, row, columns) for row, columns in zip(x, seen, strict=True)]
+    assert weights.tolist() == pytest.approx(exact)

@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 import torch
+from click.testing import CliRunner
 from scipy import stats
 
 import probgen
+from probgen.cli.commands import main
 from tests.helpers import fit
 
 
@@ -41,3 +43,26 @@ def test_integer_images_are_discretized_and_floats_are_not():
     assert (model.elbo(images).value < 0).all()
     assert set(model.sample(20).unique().tolist()) <= set(range(256))
     assert probgen.VAE.from_data(images.float()).sample(2).frac().any()
+
+
+def test_masked_integers_and_binary_images_keep_to_their_values():
+    x = np.ma.masked_array(counts(300), np.random.default_rng(0).random((300, 2)) < 0.1)
+    fit(model := probgen.Mixture.from_data(x), x)
+    drawn = model.sample(500)
+    assert torch.equal(drawn, drawn.round().abs())
+    images = torch.randint(2, (8, 1, 4, 4), dtype=torch.uint8)
+    assert set(probgen.VAE.from_data(images).sample(20).unique().tolist()) == {0, 1}
+
+
+def test_integers_that_get_a_density_are_pointed_out(caplog):
+    fit(probgen.VAE((1, 4, 4)), torch.randint(999, (20, 1, 4, 4)), steps=1)
+    assert "modelled as real numbers" in caplog.text
+
+
+def test_the_command_gives_an_array_of_integers_masses_too(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.save("counts.npy", counts(300))
+    for line in ("fit counts.npy --out model", "sample model -n 200 --out drawn.npy"):
+        assert CliRunner().invoke(main, line, catch_exceptions=False).exit_code == 0
+    drawn = np.load("drawn.npy")
+    assert np.array_equal(drawn, np.abs(drawn.round()))

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from scipy import stats
+from sklearn.covariance import LedoitWolf
 
 import probgen
 from probgen.tasks.inpainting import inpaint
@@ -87,3 +88,16 @@ def test_gaps_in_most_cells_leave_no_direction_with_too_little_variance():
     fit(model := probgen.Mixture((12,)), np.where(rng.random(x.shape) < 0.6, np.nan, x))
     independent = stats.norm.logpdf(fresh, x.mean(0), x.std(0)).sum(1).mean()
     assert model.log_likelihood(fresh).value.mean() > independent
+
+
+@pytest.mark.parametrize("family", ["Mixture", "VAE"])
+@pytest.mark.parametrize(("n", "dim", "missing"), [(100, 60, 0.1), (40, 10, 0.3)])
+def test_gaps_among_few_rows_do_no_worse_than_filling_them_with_the_mean(family, n, dim, missing):
+    rng = np.random.default_rng(0)
+    rows = rng.normal(size=(n + 100, 8)) @ rng.normal(size=(8, dim)) / 3
+    x, fresh = np.split(rows + 0.5 * rng.normal(size=rows.shape), [n])
+    x[rng.random(x.shape) < missing] = np.nan
+    model = getattr(probgen, family).from_data(x)
+    fit(model, x, **{"steps": 20} if family == "VAE" else {})
+    shrunk = LedoitWolf().fit(np.where(np.isnan(x), np.nanmean(x, 0), x))
+    assert model.log_likelihood(fresh).value.mean() > shrunk.score(fresh) - 0.5

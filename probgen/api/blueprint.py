@@ -4,8 +4,6 @@ import logging
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
-import torch
-
 from probgen.chains.chain import Chain
 from probgen.data.arrays import as_tensor, column_names, in_pieces
 from probgen.data.context import infer_options, infer_table, width_of
@@ -51,9 +49,12 @@ def _stated(options: dict[str, Any]) -> set[str]:
 def _likelihood_of_pixels(data: Any) -> dict[str, Any]:
     """Integers from 0 to 255, in images or very wide rows, are discretized."""
     x = as_tensor(data, "data", convert=False)
-    if x.is_floating_point() or not all(v.min() >= 0 and v.max() <= 255 for v in in_pieces(x)):
+    if x.is_floating_point():
         return {}
-    return {"likelihood": "discretized", "levels": 2 if x.dtype == torch.bool else 256}
+    ends = [float(end) for rows in in_pieces(x) for end in rows.aminmax()]
+    if min(ends) < 0 or max(ends) > 255:
+        return {}
+    return {"likelihood": "discretized", "levels": 2 if max(ends) <= 1 else 256}
 
 
 def _row_shape(data: Any) -> tuple[int, ...]:

@@ -1,5 +1,6 @@
 """`fit`: checking its options, and taking a model through the stages of its recipe."""
 
+import logging
 import math
 import sys
 import time
@@ -14,7 +15,7 @@ from tqdm.auto import tqdm
 
 from probgen.api.base import Family
 from probgen.checks import check_int, positive
-from probgen.data.arrays import column_names
+from probgen.data.arrays import column_names, is_integer_array
 from probgen.maths.precision import own_precision
 from probgen.runtime.devices import choose_device, moved
 from probgen.runtime.distributed import ProcessGroup, join
@@ -183,8 +184,9 @@ def fit(
         finally:
             model.history = run.history
             run.finish(together=together)
-        if all(processes.gather(time.monotonic() < (started + deadline) / 2)):
-            conclude(recipe, run, source, batches)
+        time_left = (deadline - (now := time.monotonic())) / (now - started)
+        if (time_left := min(processes.gather(time_left))) > 0:
+            conclude(recipe, run, source, batches, time_left)
 
     model.eval()
     run.history.seconds = time.monotonic() - started
@@ -209,4 +211,10 @@ def _open(
         model.codec = model.codec.replace(schema=model.schema.inferred(data, plain=plain))
     if progress and model.types is not None:
         tqdm.write(str(model.types), sys.stderr)
+    plain = model.codec.learns_units and model.types is None and transform is None
+    if plain and is_integer_array(data):
+        logging.getLogger("probgen").warning(
+            "These integers are modelled as real numbers, with a density. For their mass, pass "
+            'likelihood="discretized", or build a new model of rows of one dim with from_data.'
+        )
     return open_source(model, data, context, transform, "data", weights=weights, groups=groups)

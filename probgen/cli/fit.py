@@ -39,7 +39,7 @@ FAMILIES = {"mixture": "Mixture", "ddpm": "DDPM", "vae": "VAE", "hvae": "Hierarc
 @click.option(
     "--likelihood",
     help="One for all cells: gaussian or discretized; for a VAE also bernoulli, "
-    "continuous_bernoulli or cross_entropy. [default: discretized for a folder of images]",
+    "continuous_bernoulli or cross_entropy. [default: discretized for images of integers]",
 )
 @click.option("--levels", type=int, help="How many values a discretized cell takes. [default: 256]")
 @click.option("--steps", type=int, help="Run exactly this many. [default: until it converges]")
@@ -87,8 +87,8 @@ def fit(
             n: general[-1] for n in numeric if key(n) not in map(key, [*stated, *given])
         } | stated
     rows, context = _split(rows, given, "--given")
-    likelihood = likelihood or ("discretized" if data.is_dir() else "gaussian")
-    built: dict[str, Any] = {"likelihood": likelihood, "levels": levels}
+    likelihood = likelihood or ("discretized" if data.is_dir() else None)
+    built: dict[str, Any] = {"levels": levels} | ({"likelihood": likelihood} if likelihood else {})
     built["types"] = stated if types else None
     options = {name: v for name, v in options.items() if v is not None}
     options |= {"progress": not quiet, "seed": seed}

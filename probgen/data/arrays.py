@@ -86,6 +86,13 @@ def as_tensor(
     return floats(data) if convert else data
 
 
+def is_integer_array(data: Any) -> bool:
+    """Whether data is a tensor or a NumPy array of integers or booleans."""
+    if isinstance(data, Tensor):
+        return not (data.is_floating_point() or data.is_complex())
+    return isinstance(data, np.ndarray) and data.dtype.kind in "biu"
+
+
 def floats(x: Tensor) -> Tensor:
     if x.dtype in (torch.float32, torch.float64):
         return x

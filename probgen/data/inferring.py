@@ -74,7 +74,7 @@ def infer(
 
 
 def integer_column(values: pd.Series) -> Column:
-    kind = supports.kind(values.to_numpy(np.float64))
+    kind = supports.kind(values.dropna().to_numpy(np.float64))
     column = describe(values, kind, None, inferred=True, context=False)
     column.inferred = True
     return column

@@ -80,8 +80,9 @@ def warn(codec: Codec, novelties: Novelties, consequence: str) -> None:
         row, cell = novelties.novel.nonzero()[0].tolist()
         column = codec.schema.table.columns[cell]
         value = "a new label" if column.labels else f"{float(novelties.x[row, cell]):g}"
+        kind = column if column.labels or codec.free[cell] else "constant"
         checks.warn(
             f"{int(novelties.novel.any(1).sum())} of {len(novelties.x)} rows hold a value unlike "
             f"any in training, and {consequence}. Row {row} has {value} in the column "
-            f"{column.name!r}, which is {column}.",
+            f"{column.name!r}, which is {kind}.",
         )

@@ -11,7 +11,7 @@ from torch import Tensor
 lazy from pandas import DataFrame
 
 from probgen.checks import check_int
-from probgen.data.arrays import Data, as_frame, as_tensor, column_names
+from probgen.data.arrays import Data, as_frame, as_tensor, column_names, is_integer_array
 from probgen.data.supports import MAX_INTEGER
 from probgen.data.table import Table
 from probgen.maths.likelihoods import Likelihood
@@ -23,14 +23,16 @@ MAX_TABLE_COLUMNS = 1024
 
 def integer_table(data: Any) -> Table | None:
     """Return the column types of an array of integers, whose values have masses, not densities."""
-    x = as_tensor(data, "data", convert=False)
-    if x.is_floating_point() or x.ndim not in (1, 2) or not x.numel():
+    data = np.asarray(data) if isinstance(data, list | tuple) else data
+    if not is_integer_array(data) or data.ndim not in (1, 2) or 0 in data.shape:
         return None
-    values = x.reshape(len(x), -1).cpu().numpy()
+    if data.shape[1:] > (MAX_TABLE_COLUMNS,):
+        return None
+    values = as_tensor(data, "data").reshape(len(data), -1).cpu().numpy()  # NaN where it is masked.
     # A grid that is too fine for float64 is as good as none.
-    if values.shape[1] > MAX_TABLE_COLUMNS or np.abs(values.astype(float)).max() > MAX_INTEGER:
+    if np.isnan(values).all(0).any() or np.nanmax(np.abs(values)) > MAX_INTEGER:
         return None
-    return Table.of_integers(values.astype(np.int64))
+    return Table.of_integers(values)
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,7 @@ class Schema:
         if self.likelihood.units is not None:
             return self.typed(None, None)
         if (names := column_names(data)) is None:
-            table = None if plain or not hasattr(data, "dtype") else integer_table(data)
+            table = None if plain else integer_table(data)
             return self.typed(
                 table if table and (len(table.columns),) == self.shape else None, None
             )

@@ -34,7 +34,7 @@ class Table:
     @classmethod
     def of_integers(cls, x: np.ndarray) -> Self:
         """Type each column of an array (N, D) by its support. None is a label, or is left out."""
-        return cls([integer_column(pd.Series(values, name=i)) for i, values in enumerate(x.T)])
+        return cls([integer_column(pd.Series(v, name=i, dtype="Int64")) for i, v in enumerate(x.T)])
 
     @classmethod
     def from_json(cls, contents: dict[str, Any]) -> Self:

@@ -27,6 +27,7 @@ ROWS_PER_ROUND = 50  # On few rows, many rounds overfit.
 TOLERANCE = 2e-4  # Of the gain over the latest rounds, in nats for each cell.
 MIN_CANDIDATES, MAX_CANDIDATES = 8, 64
 PASSES = 3
+MAX_COPIES, COPIED_ROWS = 16, 4000
 # With this share of the cells missing, the members are chosen only once the gaps are drawn well.
 MANY_GAPS = 0.02
 LADDER = (2, 5)  # The most components before that.
@@ -72,7 +73,9 @@ def fit(
             gaussian = em.gaussian(sample, deadline)
             if len(gaps) < MIN_ROWS:
                 return Ensemble([Member(1, gaussian)], gaussian, given)
-            sample = sample.having(ghk.draw(gaussian, Cells.with_gaps(sample.x), 1).points[:, 0])
+            copies = min(MAX_COPIES, math.ceil(COPIED_ROWS / len(sample.x)))
+            completions = ghk.draw(gaussian, Cells.with_gaps(sample.x), copies).points
+            sample = sample.having(completions[:, 0])
         known = boxes[searched], context[searched]
         # Many components would learn the Gaussian's draws by heart, so a few improve those first.
         for most in LADDER if gaps.double().mean() > MANY_GAPS and not single else ():
@@ -84,6 +87,11 @@ def fit(
         if len(every.x) > len(sample.x) and time.monotonic() < deadline:
             completed = _completed(ensemble, every, boxes, context, MIN_CANDIDATES)[0]
             ensemble = ensemble.refitted(completed, PASSES)
+        elif gaps.any() and boxes.exact.all() and ensemble.gain < MIN_GAIN:
+            # The Gaussian is all there is, and several completions make it less noisy than one.
+            each = torch.arange(len(sample.x), device="cpu").repeat_interleave(copies)
+            stacked = sample.take(each).having(completions.flatten(0, 1))
+            ensemble = ensemble.with_gaussian(Fitter(stacked).gaussian())
     return ensemble
 
 

@@ -63,6 +63,14 @@ class Ensemble(NamedTuple):
         sizes = torch.tensor([len(law.weights) for law in laws], device="cpu")
         return _joined(laws), torch.arange(len(laws), device="cpu").repeat_interleave(sizes)
 
+    def with_gaussian(self, gaussian: Components) -> Ensemble:
+        """Replace the single Gaussian, in every member that is a copy of it."""
+        members = [
+            m._replace(components=gaussian) if m.components is self.gaussian else m
+            for m in self.members
+        ]
+        return self._replace(members=members, gaussian=gaussian)
+
     def refitted(self, sample: Sample, passes: int) -> Ensemble:
         """Move each member on by some passes of EM over other values of the same rows."""
         fitter = Fitter(sample)
