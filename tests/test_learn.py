@@ -121,3 +121,15 @@ def test_ctrl_c_keeps_the_best_so_far_beside_an_earlier_model(tmp_path, monkeypa
     notes = probgen.load("model.interrupted").selection.note
     assert "interrupted at step 10" in notes["DDPM"]
     assert notes["VAE"].startswith("not tried")
+
+
+@pytest.mark.parametrize(("margin", "goes_on"), [(1, False), (-100, True)])
+def test_a_diffusion_of_intervals_goes_on_only_if_its_score_is_ahead(margin, goes_on, monkeypatch):
+    settings = {"MIN_STEPS": 0, "DOUBLINGS": 0, "MARGIN": margin, "PROBATION_SCORED": 8}
+    for name, value in (settings | {"ROWS_PER_STEP": 1, "PROBATION": 0.01}).items():
+        monkeypatch.setattr(learning, name, value)
+    monkeypatch.setattr(learning._Contest, "networks", lambda self: [probgen.DDPM])
+    monkeypatch.setattr(Run, "converged", property(lambda run: run.history.steps >= 40))
+    rows = (20 * torch.randn(600, 2)).round().long()
+    note = probgen.learn(rows, progress=False).selection.note["DDPM"]
+    assert ("dropped" not in note) == goes_on

@@ -8,6 +8,7 @@ returns to the ELBO with the decoder fixed, so that `elbo` stays tight and `enco
 
 import math
 from collections.abc import Callable
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -33,24 +34,25 @@ STEP_COST = 6  # About how many of the run's steps one of each kind here takes.
 def conclude(
     recipe: Recipe, run: Run, source: Source, batches: Callable[[int], Batches], time_left: float
 ) -> None:
-    """Improve on a finished run's best model, where the recipe has a way to.
+    """Improve on a converged run's best model, where the recipe has a way to.
 
     Args:
         time_left: As a multiple of the time taken so far.
     """
     history, objective = run.history, run.objective
+    if history.stopped != "converged":
+        return
     if history.best_step == 0 and history.gaussian_loss is not None:
         # The Gaussian has won, and has no more need of the held-out rows.
         if gaussian := run.processes.gather(recipe.initialize(source, math.inf))[0]:
             run.chain.become_gaussian(gaussian)
-    elif recipe.refines and history.stopped == "converged" and type(objective) is Objective:
+    elif recipe.refines and type(objective) is Objective:
         refine(run, batches(history.steps), time_left * history.steps / STEP_COST)
 
 
 def refine(run: Run, batches: Batches, most: float) -> None:
     """Refine a run's model, unless the held-out rows then score clearly lower."""
-    chain = run.chain
-    assert isinstance(chain, LearnedChain)
+    chain = cast(LearnedChain, run.chain)
     affordable = MAX_WORK / (SAMPLES * run.batch_size * multiply_adds(chain))
     steps = int(min(MAX_STEPS, STEP_SHARE * run.history.best_step, affordable, most))
     if steps == 0:
