@@ -208,3 +208,29 @@ def test_rows_with_different_gaps_each_have_their_own_marginal_density(rng):
     weights = ghk.draw(Components(*map(torch.tensor, mixture)), cells, 1).log_weights[:, 0].exp()
     exact = [density(mixture, row, columns) for row, columns in zip(x, seen, strict=True)]
     assert weights.tolist() == pytest.approx(exact)
+
+
+@claim("T4")
+@given(seeds)
+def test_a_few_gaps_are_drawn_as_conditioning_the_covariance_gives(rng):
+    (weights, means, covariances), x = random_mixture(rng, 2, 7), rng.normal(size=(4, 7))
+    gaps = np.array([rng.permutation(7) < count for count in (0, 1, 2, 3)])
+    cells, n = Cells.with_gaps(torch.tensor(np.where(gaps, np.nan, x))), 50_000
+    found = ghk.draw(Components(*map(torch.tensor, (weights, means, covariances))), cells, n)
+    for row, gap, points, log_weights, posterior in zip(x, gaps, *found, strict=True):
+        pairs = list(zip(means, covariances, strict=True))
+        joint = weights * [density(([1], [m], [c]), row, ~gap) for m, c in pairs]
+        assert np.allclose(log_weights, np.log(joint.sum()), atol=1e-9)
+        assert np.allclose(posterior, joint / joint.sum(), atol=1e-9)
+        assert (points[:, ~gap].numpy() == row[~gap]).all()
+        first, second = 0, 0
+        for share, (m, c) in zip(joint / joint.sum(), pairs, strict=True):
+            slopes = np.linalg.solve(c[~gap][:, ~gap], c[~gap][:, gap])
+            centre = m[gap] + (row - m)[~gap] @ slopes
+            first += share * centre
+            second += share * (c[gap][:, gap] - c[gap][:, ~gap] @ slopes + np.outer(centre, centre))
+        y = points[:, gap].numpy()
+        for values, exact in ((y, first), (y[:, :, None] * y[:, None], second)):
+            error = values.std(0) / n**0.5
+            assert (error < 0.02 * (1 + np.abs(second).max(initial=0))).all()
+            assert (np.abs(values.mean(0) - exact) < 5 * error).all()

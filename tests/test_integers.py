@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 import torch
 from click.testing import CliRunner
+from pyro.infer import Trace_ELBO
 from scipy import stats
+from torch.utils.data import DataLoader, TensorDataset
 
 import probgen
 from probgen.cli.commands import main
@@ -54,9 +56,44 @@ def test_masked_integers_and_binary_images_keep_to_their_values():
     assert set(probgen.VAE.from_data(images).sample(20).unique().tolist()) == {0, 1}
 
 
-def test_integers_that_get_a_density_are_pointed_out(caplog):
-    fit(probgen.VAE((1, 4, 4)), torch.randint(999, (20, 1, 4, 4)), steps=1)
-    assert "modelled as real numbers" in caplog.text
+@pytest.mark.parametrize("family", ["Mixture", "VAE", "DDPM"])
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_a_loaders_counts_have_masses_too(family, drop_last):
+    loader = DataLoader(TensorDataset(torch.tensor(counts(2000))), 128, True, drop_last=drop_last)
+    model, fresh = getattr(probgen, family)((2,)), counts(100)
+    fit(model, loader, **{} if family == "Mixture" else {"steps": 300})
+    truth = stats.poisson.logpmf(fresh, [0.3, 4]).sum(1).mean()
+    assert model.log_likelihood(fresh).value.mean().item() == pytest.approx(truth, abs=0.15)
+    drawn = model.sample(500)
+    assert torch.equal(drawn, drawn.round().abs())
+
+
+@pytest.mark.parametrize("family", ["VAE", "DDPM"])
+@pytest.mark.parametrize("shape", [(2, 3), (1, 4, 4), (1030,)])
+@pytest.mark.parametrize("built", ["from data", "from a shape"])
+def test_integers_in_rows_that_are_no_table_have_masses(family, shape, built, tmp_path):
+    x, kind = np.random.default_rng(0).binomial(4, 0.5, (300, *shape)), getattr(probgen, family)
+    x, options = x + 1000 * (built == "from data"), {"width": 8, "depth": 1}
+    model = kind.from_data(x, **options) if built == "from data" else kind(shape, **options)
+    fit(model, x, steps=5)
+    model.save(tmp_path / "model")
+    model = probgen.load(tmp_path / "model")
+    drawn = model.sample(3)
+    assert torch.equal(drawn, drawn.round().abs())
+    assert model.log_likelihood(x[:2], samples=16).value.lt(0).all()
+    assert np.isfinite(Trace_ELBO().loss(model.model, model.guide, torch.tensor(x[:2])))
+    with pytest.warns(UserWarning, match="holds -1 in"):
+        assert model.elbo(-np.ones_like(x[:1]), samples=16).value.item() == -np.inf
+
+
+def test_the_masses_of_all_binary_grids_add_up_to_one_and_match_the_draws():
+    x = torch.rand(500, 2, 2) < torch.tensor([0.2, 0.7])
+    fit(model := probgen.VAE((2, 2)), x, steps=200)
+    grids = torch.cartesian_prod(*[torch.arange(2)] * 4).view(16, 2, 2)
+    masses = model.log_likelihood(grids, samples=4096).value.exp()
+    shares = (model.sample(20_000)[:, None] == grids).all((2, 3)).float().mean(0)
+    assert masses.sum().item() == pytest.approx(1, abs=0.02)
+    assert masses.tolist() == pytest.approx(shares.tolist(), abs=0.015)
 
 
 def test_the_command_gives_an_array_of_integers_masses_too(tmp_path, monkeypatch):

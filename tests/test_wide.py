@@ -1,6 +1,7 @@
 """A wide table gets what a narrow one does."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from scipy import stats
@@ -73,12 +74,44 @@ def test_a_bounds_error_has_no_step_at_512_cells():
 
 
 @pytest.mark.parametrize("family", ["VAE", "HierarchicalVAE"])
-def test_a_vae_gets_the_latents_that_its_tables_gaussian_needs(family):
+@pytest.mark.parametrize("built", ["from data", "from a shape"])
+def test_a_vae_gets_the_latents_that_its_tables_gaussian_needs(family, built):
     rng, kind = np.random.default_rng(0), getattr(probgen, family)
     x = rng.normal(size=(2100, 60)) @ rng.normal(size=(60, 60))
-    fit(model := kind.from_data(x[100:]), x[100:], steps=20)
+    model = kind.from_data(x[100:]) if built == "from data" else kind((60,))
+    fit(model, x[100:], steps=20)
     assert model.log_likelihood(x[:100]).value.mean() > gaussian_score(x[100:], x[:100]) - 0.5
     assert kind.from_data(factor_data(2000, 60)[0]).latent_dims[0] == 32
+
+
+def test_a_vae_that_is_narrower_than_its_table_still_holds_its_factors():
+    x = factor_data(4050, 420)[0]
+    fit(model := probgen.VAE.from_data(x[50:], latent_dim=8), x[50:], steps=1)
+    assert model.options["width"] < 420
+    score, bound = model.log_likelihood(x[:50]), model.elbo(x[:50])
+    assert score.value.mean() > gaussian_score(x[50:], x[:50])
+    assert bound.value.mean() > score.value.mean() - 0.5
+
+
+def test_a_vae_holds_a_regression_on_more_covariates_than_it_has_columns():
+    rng = np.random.default_rng(0)
+    c = rng.normal(size=(3100, 100))
+    x = c @ rng.normal(size=(100, 2)) + rng.normal(size=(3100, 2))
+    fit(model := probgen.VAE.from_data(x[100:], c[100:]), x[100:], c[100:], steps=1)
+    residuals = x - c @ np.linalg.lstsq(c[100:], x[100:])[0]
+    score = model.log_likelihood(x[:100], c[:100]).value.mean()
+    assert score > gaussian_score(residuals[100:], residuals[:100]) - 0.5
+
+
+@pytest.mark.parametrize("dim", [60, 200])
+def test_a_label_that_many_columns_determine_is_imputed_rightly(dim):
+    rng = np.random.default_rng(0)
+    labels, centres = rng.integers(3, size=1600), 7 * rng.normal(size=(3, dim)) / dim**0.5
+    x = rng.normal(size=(1600, dim)) + centres[labels]  # The classes lie ten sds apart.
+    frame = pd.DataFrame(x).add_prefix("x").assign(label=np.array(list("abc"))[labels])
+    fit(model := probgen.Mixture.from_data(frame[100:]), frame[100:])
+    drawn = model.impute(frame[:100].assign(label=None), draws=10)
+    assert np.mean([rows.label != frame.label[:100] for rows in drawn]) < 0.01
 
 
 def test_gaps_in_most_cells_leave_no_direction_with_too_little_variance():

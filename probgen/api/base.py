@@ -1,6 +1,7 @@
 """What every public model can do."""
 
 import logging
+import math
 from abc import abstractmethod
 from dataclasses import asdict
 from functools import partial
@@ -85,11 +86,13 @@ class Family(Chain):
             model.codec, model.contexts = first.codec, first.contexts
         return model
 
-    def fit_codecs(self, data: Any, context: Any) -> Source:
+    def fit_codecs(self, data: Any, context: Any, deadline: float = math.inf) -> Source:
         """Fit them to rows that the likelihood need not yet take. Returns those to train on."""
         source = ArraySource(self, data, context, None, "data", checked=False)
         train, held = source.split(None)
-        fitted = codecs.fitted(self.recipe.transforms, source, train, held, anew=False)
+        fitted = codecs.fitted(
+            self.recipe.transforms, source, train, held, anew=False, deadline=deadline
+        )
         self.codec, self.contexts = fitted
         return train
 

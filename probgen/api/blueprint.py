@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 from probgen.chains.chain import Chain
 from probgen.data.arrays import as_tensor, column_names, in_pieces
 from probgen.data.context import infer_options, infer_table, width_of
-from probgen.data.schema import integer_table
+from probgen.data.schema import integer_table, suits_table
 from probgen.data.table import Table
 
 
@@ -20,6 +20,7 @@ class Blueprint(NamedTuple):
 
     @classmethod
     def of(cls, data: Any, context: Any, types: Any, options: dict[str, Any]) -> Self:
+        options = {name: value for name, value in options.items() if value is not None}
         table, given = _tables(data, context, types, options)
         if given is not None:
             options["context_dim"] = width_of(given)
@@ -28,9 +29,9 @@ class Blueprint(NamedTuple):
         if table is not None:
             return cls((len(table.columns),), table, table.names, given, options)
         shape = _row_shape(data)
-        if column_names(data) is None and not {"likelihood", "levels", "scale"} & _stated(options):
-            table = integer_table(data)
-            options |= {} if table else _likelihood_of_pixels(data)
+        if column_names(data) is None and not {"likelihood", "levels", "scale"} & options.keys():
+            pixels = {} if suits_table(shape) else _likelihood_of_pixels(data)
+            table, options = None if pixels else integer_table(data), options | pixels
         return cls(shape, table, None, given, options)
 
     def build[F: Chain](self, family: type[F], **options: Any) -> F:
@@ -40,10 +41,6 @@ class Blueprint(NamedTuple):
             model.codec = model.codec.replace(schema=model.schema.typed(self.table, self.columns))
         model.contexts = model.contexts.replace(table=self.given)
         return model
-
-
-def _stated(options: dict[str, Any]) -> set[str]:
-    return {name for name, value in options.items() if value is not None}
 
 
 def _likelihood_of_pixels(data: Any) -> dict[str, Any]:
@@ -75,7 +72,7 @@ def _tables(
     if isinstance(types, Mapping):
         of_context = {name: types[name] for name in column_names(context) or () if name in types}
         types = {name: kind for name, kind in types.items() if name not in of_context}
-    plain = options.get("scale") is not None  # It is in the data's units, which codes would bend.
+    plain = "scale" in options  # It is in the data's units, which codes would bend.
     table = Table.infer(data, types, plain=plain) if mixed and data.size else None
     given = None if context is None else infer_table(context, of_context)
     for name, reason in (pair for t in (table, given) if t for pair in t.left_out.items()):

@@ -88,7 +88,7 @@ def _check_alike(models: Mapping[str, Family]) -> None:
         }
 
     def measure(model: Family) -> Any:
-        columns = model.types.columns if model.types else []
+        columns = model.schema.cell_types
         grids = (
             (str(c.name), c.step, c.unit, *sorted(at for at, _ in c.spikes if not c.step))
             for c in columns

@@ -1,6 +1,5 @@
 """`fit`: checking its options, and taking a model through the stages of its recipe."""
 
-import logging
 import math
 import sys
 import time
@@ -15,7 +14,7 @@ from tqdm.auto import tqdm
 
 from probgen.api.base import Family
 from probgen.checks import check_int, positive
-from probgen.data.arrays import column_names, is_integer_array
+from probgen.data.arrays import column_names
 from probgen.maths.precision import own_precision
 from probgen.runtime.devices import choose_device, moved
 from probgen.runtime.distributed import ProcessGroup, join
@@ -36,7 +35,7 @@ from probgen.training.preparing import (
 )
 from probgen.training.refining import conclude
 from probgen.training.run import Run
-from probgen.training.sources import Source, Transform, open_source, to_internal
+from probgen.training.sources import Source, Transform, integer_rows, open_source, to_internal
 from probgen.training.step import Step
 
 USUAL_STEPS = 5000  # To convergence, as far as the choice of a device goes.
@@ -152,7 +151,9 @@ def fit(
         fresh, recipe = learn_units and not (model.trained or resumes), model.recipe
         fitted = model.codec, model.contexts
         if fresh:
-            fitted = codecs.fitted(recipe.transforms, source, train, held, anew=designed)
+            fitted = codecs.fitted(
+                recipe.transforms, source, train, held, anew=designed, deadline=deadline
+            )
         fill_gaps(train, held, (time.monotonic() + deadline) / 2)
         # Before the codecs are set, so that bad validation rows leave the model as it was.
         held_out = held.gather(MAX_HELD_OUT if held is train else math.inf)
@@ -186,7 +187,7 @@ def fit(
             run.finish(together=together)
         time_left = (deadline - (now := time.monotonic())) / (now - started)
         if (time_left := min(processes.gather(time_left))) > 0:
-            conclude(recipe, run, source, batches, time_left)
+            conclude(recipe, run, None if train is source else source, batches, time_left)
 
     model.eval()
     run.history.seconds = time.monotonic() - started
@@ -208,13 +209,9 @@ def _open(
     if learn_units and not (model.trained or model.codec.fitted):
         plain = model.options.get("scale") is not None
         plain |= transform is not None and column_names(data) is None
-        model.codec = model.codec.replace(schema=model.schema.inferred(data, plain=plain))
+        rows, more = (data, False) if plain else integer_rows(data)
+        schema = model.schema.inferred(rows, plain=plain, partial=more)
+        model.codec = model.codec.replace(schema=schema)
     if progress and model.types is not None:
         tqdm.write(str(model.types), sys.stderr)
-    plain = model.codec.learns_units and model.types is None and transform is None
-    if plain and is_integer_array(data):
-        logging.getLogger("probgen").warning(
-            "These integers are modelled as real numbers, with a density. For their mass, pass "
-            'likelihood="discretized", or build a new model of rows of one dim with from_data.'
-        )
     return open_source(model, data, context, transform, "data", weights=weights, groups=groups)

@@ -78,8 +78,7 @@ def learn(
     limit = math.inf if max_seconds is None else positive("max_seconds", max_seconds)
     deadline = (started := time.monotonic()) + limit
     data, context, weights, groups = _weighted_rows(data, context, weights, groups)
-    stated = {"likelihood": likelihood, "levels": levels}
-    plan = Blueprint.of(data, context, types, {k: v for k, v in stated.items() if v is not None})
+    plan = Blueprint.of(data, context, types, {"likelihood": likelihood, "levels": levels})
     if progress and plan.table is not None:
         tqdm.write(str(plan.table), sys.stderr)
     with seeded(seed):
@@ -152,7 +151,7 @@ class _Contest:
         self, family: type[Family], seconds: float, device: Any, progress: bool
     ) -> None:
         deadline, model = time.monotonic() + seconds, self.plan.build(family)
-        model.fit_codecs(self.data, self.context)
+        model.fit_codecs(self.data, self.context, deadline)
         means = {
             name: self._over(c.scores)[0] for name, c in self.candidates.items() if not c.dropped
         }

@@ -1,6 +1,7 @@
 """Variational autoencoders, of one level or several."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
@@ -56,7 +57,11 @@ class _Autoencoder(LearnedChain, Family):
     ) -> None:
         codec = Codec(Schema.of(shape, likelihoods.by_name(likelihood, levels)))
         contexts = ContextCodec(classes, context_dim)
-        dims = self._latent_dims(latent_dims, defaults.latent_dim(codec.shape))
+        # A table's VAE has room to be its Gaussian, which `fit` then has it beat.
+        roomy = likelihood == "gaussian" and suits_mixture(codec, contexts)
+        roomy &= all(own is None for own in (scale, encoder, decoder, priors)) and beta == 1
+        usual = defaults.latent_dim(codec.shape)
+        dims = self._latent_dims(latent_dims, max(usual, codec.shape[0] * roomy), usual)
         if scale is not None:
             scale = positive("scale", scale)
             if not codec.likelihood.has_scale:
@@ -67,7 +72,8 @@ class _Autoencoder(LearnedChain, Family):
                 f"not {len(priors)}. priors[0] maps z_2 to the (mean, logvar) of z_1."
             )
         own = {"encoder": encoder, "decoder": decoder, "priors": priors}
-        size = defaults.size(codec.shape, width, depth, diffusion=False)
+        carried = roomy * (dims[0] + contexts.width)
+        size = defaults.size(codec.shape, width, depth, diffusion=False, carried=carried)
         with seeded(seed):
             if encoder is None:
                 encoder = defaults.encoder(codec.shape, sum(dims), contexts.width, size)
@@ -80,9 +86,9 @@ class _Autoencoder(LearnedChain, Family):
         self._built(self._latent_option(dims) | options, own)
 
     @staticmethod
-    def _latent_dims(given: Any, usual: int) -> tuple[int, ...]:
+    def _latent_dims(given: Any, lowest: int, usual: int) -> tuple[int, ...]:
         if given is None:
-            return (usual, (usual + 1) // 2)
+            return (lowest, (usual + 1) // 2)
         if not isinstance(given, Sequence) or len(given) == 0:
             raise ValueError(f"latent_dims needs one size per level, as (32, 16), got {given!r}.")
         return tuple(check_int("Each size in latent_dims", size) for size in given)
@@ -92,16 +98,15 @@ class _Autoencoder(LearnedChain, Family):
         return {"latent_dims": list(dims)}
 
     def _sizes_for(self, train: Source, stated: dict[str, Any]) -> dict[str, Any]:
-        """Add latents until the model could be the table's Gaussian, if its width allows that."""
-        usual, *above = self.latent_dims
-        free = stated.get("latent_dim") is None and stated.get("latent_dims") is None
-        if not (free and usual < self.codec.dim <= self.options["width"]):
+        """Drop the latents that the table's Gaussian has no need of."""
+        (ample, *above), usual = self.latent_dims, defaults.latent_dim(self.shape)
+        if ample == usual or not stated.keys().isdisjoint(("latent_dim", "latent_dims")):
             return {}
         if (gaussian := self.recipe.initialize(train, math.inf)) is None:
             return {}
-        sizes = [*range(usual, self.codec.dim, LATENT_STEP), self.codec.dim]
-        size = next(v for v in sizes if v == sizes[-1] or gaussian.factor_kl(v) < MAX_FACTOR_KL)
-        return {} if size == usual else self._latent_option((size, *above))
+        sizes = range(usual, ample, LATENT_STEP)
+        fewest = bisect_left(sizes, True, key=lambda v: gaussian.factor_kl(v) < MAX_FACTOR_KL)
+        return self._latent_option((sizes[fewest], *above)) if fewest < len(sizes) else {}
 
     @property
     def recipe(self) -> Recipe:
@@ -198,8 +203,8 @@ class VAE(_Autoencoder):
 
     Args:
         shape: The shape of one row. Images are (C, H, W).
-        latent_dim: The size of z. By default that of a row, up to 32; `from_data` gives a table
-            more if its Gaussian has more factors.
+        latent_dim: The size of z. By default that of a row, up to 32. A Gaussian VAE of a table has
+            one for each column, and `from_data` drops those beyond 32 that it has no use for.
         likelihood: "gaussian", "bernoulli", "continuous_bernoulli", "discretized", or
             "cross_entropy", which trains on grey values but is no likelihood for them.
         scale: Fixes the decoder's standard deviation, in the data's units. By default each
@@ -221,8 +226,8 @@ class VAE(_Autoencoder):
         super().__init__(shape, latent_dim, **options)  # type: ignore[arg-type]
 
     @staticmethod
-    def _latent_dims(given: Any, usual: int) -> tuple[int, ...]:
-        return (usual if given is None else check_int("latent_dim", given),)
+    def _latent_dims(given: Any, lowest: int, usual: int) -> tuple[int, ...]:
+        return (lowest if given is None else check_int("latent_dim", given),)
 
     @staticmethod
     def _latent_option(dims: tuple[int, ...]) -> dict[str, Any]:

@@ -213,7 +213,9 @@ class Chain(nn.Module, ABC):
             u = None
             if x is not None and self.codec.has_intervals and not self.takes_boxes:
                 zeros = x.new_zeros(self.shape, dtype=torch.float64)
-                u = pyro.sample("within", Uniform(zeros, zeros + 1).mask(False).to_event(1))
+                u = pyro.sample(
+                    "within", Uniform(zeros, zeros + 1).mask(False).to_event(zeros.ndim)
+                )
             yield Batch(x, self.contexts.encode(c, self.like), beta, u)
 
     # Shared by the algorithms.

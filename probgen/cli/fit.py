@@ -88,8 +88,7 @@ def fit(
         } | stated
     rows, context = _split(rows, given, "--given")
     likelihood = likelihood or ("discretized" if data.is_dir() else None)
-    built: dict[str, Any] = {"levels": levels} | ({"likelihood": likelihood} if likelihood else {})
-    built["types"] = stated if types else None
+    built: dict[str, Any] = {"likelihood": likelihood, "levels": levels, "types": stated or None}
     options = {name: v for name, v in options.items() if v is not None}
     options |= {"progress": not quiet, "seed": seed}
     if family is None and options.keys().isdisjoint(("steps", "checkpoint")) and join().size == 1:

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -185,7 +186,7 @@ class Codec(nn.Module):
         for rows in in_pieces(x):
             self.likelihood.check(rows.nan_to_num(0) if missing else rows, training=training)
             if (outside := self.outside(rows)) is not None:
-                row, cell = outside.nonzero()[0].tolist()
+                row, cell = outside.flatten(1).nonzero()[0].tolist()
                 place = f"Row {before + row} of {what} (counting from 0)"
                 raise ValueError(f"{place} {self.refusal(rows[row], cell)}")
             before += len(rows)
@@ -198,11 +199,12 @@ class Codec(nn.Module):
         return outside if outside.any() else None
 
     def refusal(self, row: Tensor, cell: int) -> str:
-        table = self.schema.table
-        assert table is not None
+        """Say why a row's cell, counted in the flattened row, is outside its support."""
+        index = [int(i) for i in np.unravel_index(cell, self.shape)]
+        remedy = "with the type real for it" if self.schema.columns else "on floats"
         return (
-            f"holds {float(row[cell]):g} in {cell_name([cell], table.names)}, which is "
-            f"{table.columns[cell]}. If that can happen, fit again with the type real for it."
+            f"holds {float(row.flatten()[cell]):g} in {cell_name(index, self.schema.columns)}, "
+            f"which is {self.schema.cell_types[cell]}. If that can happen, fit again {remedy}."
         )
 
     def off_constants(self, x: Tensor) -> Tensor:

@@ -80,6 +80,18 @@ def integer_column(values: pd.Series) -> Column:
     return column
 
 
+def pooled_integer_column(x: np.ndarray) -> Column:
+    """Return a type for all the cells of an array. Its bounds are its dtype's, or zero."""
+    low, high = np.nanmin(x), np.nanmax(x)
+    top = {np.dtype(bool): 1, np.dtype(np.uint8): 255}.get(x.dtype)
+    kind = "bounded" if top else "count" if low >= 0 else "real"
+    some = x.flat[np.random.default_rng(0).integers(x.size, size=supports.MAX_ROWS)]
+    # Two neighbours make the grid 1, whatever rows come later.
+    ends = [low, high, *((0, 1) if top else (int(low), int(low) + 1))]
+    values = pd.Series(np.r_[some, ends].astype(float), name="").astype("Int64")
+    return describe(values, kind, top and (0.0, float(top)), inferred=False, context=False)
+
+
 def _by_column(types: Mapping[Any, Any], names: list[Any]) -> dict[str, Any]:
     """Key types by their columns' names as text. Case and spacing count only where they must."""
     exact, stated = set(map(str, names)), set(map(str, types))

@@ -12,6 +12,7 @@ lazy from pandas import DataFrame
 
 from probgen.checks import check_int
 from probgen.data.arrays import Data, as_frame, as_tensor, column_names, is_integer_array
+from probgen.data.columns import Column
 from probgen.data.supports import MAX_INTEGER
 from probgen.data.table import Table
 from probgen.maths.likelihoods import Likelihood
@@ -19,20 +20,34 @@ from probgen.maths.likelihoods import Likelihood
 MAX_CELLS = 1 << 24
 # A table's model holds dense covariance matrices, and factorises some for each row with gaps.
 MAX_TABLE_COLUMNS = 1024
+EVERY_CELL = "every cell"
 
 
-def integer_table(data: Any) -> Table | None:
-    """Return the column types of an array of integers, whose values have masses, not densities."""
+def integer_table(data: Any, *, partial: bool = False) -> Table | None:
+    """Return the types of an array of integers, whose values have masses, not densities.
+
+    Rows that are too large for a table get one type, for every cell.
+
+    Args:
+        partial: Whether there are more rows than these, so that no column can be told apart.
+    """
     data = np.asarray(data) if isinstance(data, list | tuple) else data
-    if not is_integer_array(data) or data.ndim not in (1, 2) or 0 in data.shape:
+    if not is_integer_array(data) or data.ndim == 0 or 0 in data.shape:
         return None
-    if data.shape[1:] > (MAX_TABLE_COLUMNS,):
-        return None
-    values = as_tensor(data, "data").reshape(len(data), -1).cpu().numpy()  # NaN where it is masked.
+    x = as_tensor(data, "data", convert=False).cpu().numpy()  # Floats with NaN, if it is masked.
     # A grid that is too fine for float64 is as good as none.
-    if np.isnan(values).all(0).any() or np.nanmax(np.abs(values)) > MAX_INTEGER:
+    if max(-float(np.nanmin(x)), float(np.nanmax(x))) > MAX_INTEGER:
         return None
-    return Table.of_integers(values)
+    if not suits_table(x.shape[1:]):
+        return Table.of_cells(x, [EVERY_CELL])
+    x = x.reshape(len(x), -1)
+    if partial or np.isnan(x).all(0).any():
+        return Table.of_cells(x, range(x.shape[1]))
+    return Table.of_integers(x)
+
+
+def suits_table(shape: Sequence[int]) -> bool:
+    return len(shape) <= 1 and math.prod(shape) <= MAX_TABLE_COLUMNS
 
 
 @dataclass(frozen=True)
@@ -41,7 +56,7 @@ class Schema:
 
     Attributes:
         columns: Their names, if the rows came as a DataFrame.
-        table: The columns' types, if the likelihood left them open.
+        table: The columns' types, or one for every cell, if the likelihood left them open.
     """
 
     shape: tuple[int, ...]
@@ -64,37 +79,44 @@ class Schema:
         return cls(shape, likelihood)
 
     def typed(self, table: Table | None, columns: list[str | int] | None) -> Self:
-        if table is not None and (len(table.columns),) != self.shape:
+        if table is not None and not self._takes(table, columns):
             raise ValueError(
                 f"The model has rows of shape {self.shape}, but the data has {len(table.columns)} "
                 f"columns to model. Build it with from_data(data).\n{table}"
             )
         return replace(self, table=table, columns=table.names if table and columns else columns)
 
-    def inferred(self, data: Any, *, plain: bool) -> Self:
+    def inferred(self, data: Any, *, plain: bool, partial: bool = False) -> Self:
         """Return it with the data's column types, unless the likelihood gives all cells one.
 
         Args:
             plain: As in `Table.infer`.
+            partial: As in `integer_table`.
         """
         if self.likelihood.units is not None:
             return self.typed(None, None)
         if (names := column_names(data)) is None:
-            table = None if plain else integer_table(data)
-            return self.typed(
-                table if table and (len(table.columns),) == self.shape else None, None
-            )
+            table = None if plain else integer_table(data, partial=partial)
+            return self.typed(table if table and self._takes(table, None) else None, None)
         table = Table.infer(data, plain=plain)
         if table.left_out and data.shape[1:] == self.shape:  # The shape says that they are wanted.
             numeric = {str(name) for name in data.select_dtypes("number")} & set(table.left_out)
             table = Table.infer(data, dict.fromkeys(numeric, "real"), plain=plain)
         return self.typed(table, names)
 
+    def _takes(self, table: Table, columns: list[str | int] | None) -> bool:
+        return (len(table.columns),) == self.shape or (not columns and table.names == [EVERY_CELL])
+
+    @property
+    def cell_types(self) -> list[Column]:
+        """The type of each cell of a flattened row, or none if there is no table."""
+        columns = self.table.columns if self.table else []
+        return columns * (math.prod(self.shape) if len(columns) == 1 else 1)
+
     @property
     def is_table(self) -> bool:
         """Whether rows are real columns, few enough for a Gaussian mixture."""
-        vector = len(self.shape) == 1 and self.shape[0] <= MAX_TABLE_COLUMNS
-        return vector and not self.likelihood.levels
+        return suits_table(self.shape) and not self.likelihood.levels
 
     def read(
         self, data: Any, what: str = "x", *, convert: bool = True, new_labels: bool = False

@@ -1,7 +1,7 @@
 """A DataFrame's columns, matched by name and turned into numbers and back."""
 
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -11,7 +11,7 @@ lazy from pandas import DataFrame
 from probgen.data.arrays import select
 from probgen.data.columns import Column
 lazy from probgen.data.dtypes import READERS
-lazy from probgen.data.inferring import infer, integer_column
+lazy from probgen.data.inferring import infer, integer_column, pooled_integer_column
 
 
 @dataclass
@@ -35,6 +35,12 @@ class Table:
     def of_integers(cls, x: np.ndarray) -> Self:
         """Type each column of an array (N, D) by its support. None is a label, or is left out."""
         return cls([integer_column(pd.Series(v, name=i, dtype="Int64")) for i, v in enumerate(x.T)])
+
+    @classmethod
+    def of_cells(cls, x: np.ndarray, names: Iterable[str | int]) -> Self:
+        """Give these columns the one type that suits all the integers in an array."""
+        column = pooled_integer_column(x)
+        return cls([replace(column, name=name) for name in names])
 
     @classmethod
     def from_json(cls, contents: dict[str, Any]) -> Self:

@@ -8,6 +8,7 @@ and it is exact if every cell is a point or missing.
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -21,6 +22,7 @@ from probgen.maths.mixture import Components
 # With intervals, this share of the draws goes to components that a pilot may have misjudged.
 DEFENCE = 0.1
 MAX_NUMBERS = 1 << 22
+MAX_CONDITION = 1e7  # Of a covariance whose inverse keeps enough digits.
 
 
 class Draws(NamedTuple):
@@ -32,12 +34,51 @@ class Draws(NamedTuple):
 
 
 def draw(law: Components, cells: Cells, draws: int) -> Draws:
-    law = law._replace(covariances=law.definite().components().covariances)
-    (k, dim), n = law.means.shape[-2:], len(cells)
-    size = max(1, MAX_NUMBERS // (dim * (k * dim + 4 * draws)))
-    chunks = (slice(i, i + size) for i in range(0, n, size))
-    pieces = [_draw(law.of_rows(rows), cells[rows], draws) for rows in chunks]
+    mixture, (k, dim) = law.definite(), law.means.shape[-2:]
+    law = law._replace(covariances=mixture.components().covariances)
+    gaps, (least, most) = int(cells.missing.sum(1).max()), mixture.variances.aminmax(dim=1)
+    method: Callable[[Components, Cells, int], Draws] = _draw
+    side = dim  # Of the matrix that is factorised for each row.
+    if cells.exact.all() and 0 < 2 * gaps < dim and (most < MAX_CONDITION * least).all():
+        precisions = mixture._replace(variances=1 / mixture.variances).components().covariances
+        method, side = partial(_fill, torch.linalg.cholesky(precisions), precisions), gaps
+    size = max(1, MAX_NUMBERS // (k * (side**2 + dim) + 4 * dim * draws))
+    chunks = (slice(i, i + size) for i in range(0, len(cells), size))
+    pieces = [method(law.of_rows(rows), cells[rows], draws) for rows in chunks]
     return Draws(*map(torch.cat, zip(*pieces, strict=True)))
+
+
+def _fill(roots: Tensor, precisions: Tensor, law: Components, cells: Cells, draws: int) -> Draws:
+    """Draw a few gaps among points, from their block of the precision. It costs D^2, not D^3."""
+    missing, n = cells.missing, len(cells)
+    columns = (~missing).byte().argsort(dim=1, stable=True)[:, : max(1, int(missing.sum(1).max()))]
+    real = missing.gather(1, columns)  # The other columns are padding.
+    blocks = precisions[:, columns[:, :, None], columns[:, None]].transpose(0, 1)
+    eye = torch.eye(columns.shape[1]).to(blocks)
+    factors = torch.linalg.cholesky(
+        torch.where((real[:, :, None] & real[:, None])[:, None], blocks, eye)
+    )
+    means, places = law.means.expand(n, -1, -1), columns[:, None].expand(factors.shape[:3])
+    offsets = (cells.middle[:, None] - means) * ~missing[:, None]
+    pulls = torch.einsum("nki,kij->nkj", offsets, precisions).gather(2, places) * real[:, None]
+    offsets = offsets.scatter_add(2, places, -pulls[..., None].cholesky_solve(factors)[..., 0])
+
+    # The density of the given cells is the joint one over the gaps' conditional one, at its mode.
+    squares = torch.einsum("nki,kij->nkj", offsets, roots).square().sum(2)
+    whole, part = (v.diagonal(dim1=-2, dim2=-1).log().sum(-1) for v in (roots, factors))
+    log_joint = law.weights.log() + whole - part - squares / 2
+    log_joint = log_joint - (~missing).sum(1, keepdim=True).to(squares) * LOG_ROOT_2PI
+    posterior = log_joint.softmax(1)
+    component = torch.multinomial(posterior.nan_to_num(1), draws, replacement=True)
+    x = (means + offsets).take_along_dim(component[..., None], 1)
+    z = torch.randn(n, columns.shape[1], draws, dtype=x.dtype, device=x.device)
+    noise = torch.zeros_like(z)
+    for k in component.unique().tolist():
+        own = torch.linalg.solve_triangular(factors[:, k].mT, z, upper=True)
+        noise = torch.where((component == k)[:, None], own, noise)
+    x = x.scatter_add(2, columns[:, None].expand(-1, draws, -1), noise.mT)
+    log_weights = log_joint.logsumexp(1, keepdim=True).nan_to_num(-math.inf).expand(-1, draws)
+    return Draws(torch.where(missing[:, None], x, cells.middle[:, None]), log_weights, posterior)
 
 
 def _draw(law: Components, cells: Cells, draws: int) -> Draws:

@@ -17,15 +17,28 @@ class Size(NamedTuple):
     depth: int
 
 
-def size(shape: tuple[int, ...], width: int | None, depth: int | None, *, diffusion: bool) -> Size:
-    """Fill in whichever of width and depth the user left open."""
+def size(
+    shape: tuple[int, ...],
+    width: int | None,
+    depth: int | None,
+    *,
+    diffusion: bool,
+    carried: int = 0,
+) -> Size:
+    """Fill in whichever of width and depth the user left open.
+
+    Args:
+        carried: How many numbers a VAE's hidden layers must be able to pass on whole.
+    """
     if len(shape) == 3:
         default = Size(32 if diffusion else 16, 1)
     else:
         cells = math.prod(shape)
         # A denoiser must carry every cell through its hidden layers; a VAE compresses them.
         units = max(128, 2 * cells) if diffusion else max(64, min(2 * cells, 384))
-        default = Size(min(32 * math.ceil(units / 32), 2048), 3 if diffusion else 1)
+        default = Size(
+            min(32 * math.ceil(max(units, 1.25 * carried) / 32), 2048), 3 if diffusion else 1
+        )
     return Size(
         default.width if width is None else check_int("width", width),
         default.depth if depth is None else check_int("depth", depth),

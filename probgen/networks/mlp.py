@@ -61,6 +61,10 @@ class ResidualMLP(nn.Module):
     def become_linear(self, matrix: Tensor, shift: Tensor) -> None:
         """Set the weights to give x @ matrix + shift, as the width allows, and stay trainable."""
         zeroed(self.outer)
+        width, inputs = self.first.weight.shape
+        if width < 1.25 * inputs:  # Too narrow for every direction, so it gets the matrix's first.
+            axes = torch.linalg.svd(matrix).U.T[:width]
+            self.first.weight[: len(axes)] = math.sqrt(2) * axes
         first, bias = (v.to(matrix) for v in (self.first.weight, self.first.bias))
         last = torch.linalg.pinv(first.T) @ matrix
         self.last.weight.copy_(last.T)

@@ -139,9 +139,7 @@ def _columns(model: Family, asked: Sequence[str | int] | None) -> list[int]:
     varying = model.codec.free.flatten().tolist()
     names = [str(name) for name in model.schema.columns or range(len(varying))]
     if asked is None:
-        labelled = (
-            [bool(c.labels) for c in model.types.columns] if model.types else [False] * len(names)
-        )
+        labelled = [bool(c.labels) for c in model.schema.cell_types] or [False] * len(names)
         return sorted(np.flatnonzero(varying).tolist(), key=labelled.__getitem__)[:MAX_COLUMNS]
     if unknown := [name for name in asked if str(name) not in names]:
         raise ValueError(f"The model has no column {unknown[0]!r}. It has {names[:50]}.")
@@ -150,7 +148,7 @@ def _columns(model: Family, asked: Sequence[str | int] | None) -> list[int]:
 
 def _pair(model: Family, ax: Any, both: dict[str, Tensor], across: int, up: int) -> Any:
     """Draw two columns against each other, or one column's histogram."""
-    columns, rng = model.types.columns if model.types else None, np.random.default_rng(0)
+    columns, rng = model.schema.cell_types, np.random.default_rng(0)
 
     def values(rows: Tensor, i: int) -> np.ndarray:
         values = rows[:, i].double().numpy()

@@ -133,22 +133,40 @@ class Fitter:
         # Clusters may show in either metric, so fits differ in which they start from.
         return self._from(kmeans(self.white.x if seed % 2 else self.x, k, seed), 30)
 
-    def grouped(self, labels: Tensor) -> Components:
-        """Return a component for each combination of labels (N, L), which then holds no other."""
+    def grouped(self, labels: Tensor, *, tied: bool) -> Components:
+        """Return a component for each combination of labels (N, L), which then holds no other.
+
+        Args:
+            tied: Whether they share one covariance, as in linear discriminant analysis.
+        """
         groups = labels.unique(dim=0, return_inverse=True)[1]
-        return self._from(torch.nn.functional.one_hot(groups).to(self.x), 1)
+        responsibilities = torch.nn.functional.one_hot(groups).to(self.x)
+        return self._tied(responsibilities) if tied else self._from(responsibilities, 1)
 
     def continued(self, fit: Components, passes: int) -> Components:
         """Run EM from the responsibilities that an earlier fit gives these rows."""
         if len(fit.weights) == 1:
             return self.gaussian()
-        return self._from(fit.log_joint(self.x).softmax(1), passes)
+        log_joint = fit.log_joint(self.x)
+        if torch.equal(fit.covariances[0], fit.covariances[-1]):
+            return self.grouped(log_joint.argmax(1, keepdim=True), tied=True)
+        return self._from(log_joint.softmax(1), passes)
+
+    def _tied(self, members: Tensor) -> Components:
+        weights = members.T * self.white.weights
+        means = weights @ self.x / weights.sum(1, keepdim=True)
+        within = Fitter(self.white.having(self.x - members @ means)).gaussian().covariances
+        fit = Components(self.white.mean(members), means, within.expand(len(means), -1, -1))
+        return self._supported(fit, members) or self.gaussian()
 
     def _from(self, responsibilities: Tensor, passes: int) -> Components:
         fit, log_joint = em(self.white, responsibilities, passes)
+        kept = self._supported(fit, log_joint.softmax(1))
+        return kept.mapped(self.colouring, self.centre) if kept else self.gaussian()
+
+    def _supported(self, fit: Components, responsibilities: Tensor) -> Components | None:
+        """Return the components that have enough rows, if any has."""
         rows = fit.weights * len(self.x)
         if (counts := self.white.counts).max() > 1:  # A heavy row is still one person's.
-            rows = counts.clamp(max=1) @ log_joint.softmax(1)
-        if not (kept := rows >= MIN_ROWS).any():
-            return self.gaussian()
-        return Components(*(v[kept] for v in fit)).mapped(self.colouring, self.centre)
+            rows = counts.clamp(max=1) @ responsibilities
+        return Components(*(v[kept] for v in fit)) if (kept := rows >= MIN_ROWS).any() else None

@@ -5,7 +5,7 @@ Separate fits err in different places, so the ensemble does better than the best
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -26,6 +26,9 @@ MIN_WEIGHT = 0.05
 MAX_PRODUCTS, MAX_ROWS, ROWS_PER_COLUMN = 24_000_000, 40_000, 24
 MAX_CELLS = 1024
 MAX_GROUPED = 16  # Columns of labels that are tried as groups.
+# Groups may share a covariance where their own would cost this many nats a row in estimation error.
+# So many such groups are affordable at any width.
+MIN_TIED_GAIN, MAX_TIED = 0.05, 6
 # In a conditional mixture the single Gaussian has this weight, for contexts unlike any component's.
 FALLBACK = 1e-3
 
@@ -99,6 +102,10 @@ def stacked(
         deadline: No further size is tried after this time.
         most: Nor any with more components.
     """
+    if time.monotonic() > deadline:
+        gaussian = Fitter(sample).gaussian()
+        wider = [Member(least, gaussian, inflation) for inflation, (least, _) in INFLATIONS.items()]
+        return Ensemble([*wider, Member(1, gaussian)], gaussian, given)
     folds = _Folds(sample, given)
     wide = [folds.score([fitter.gaussian() for fitter in folds.fitters], w) for w in INFLATIONS]
     sizes = _try_sizes(folds, wide[-1], deadline, most)
@@ -114,9 +121,9 @@ def stacked(
         for inflation, (least, most) in INFLATIONS.items()
     ]
     kept = {key: w for key in sizes if (w := next(weights)) > MIN_WEIGHT or key == (1, 1)}
-    for columns in groupings:
+    for columns, tied in groupings:
         if (weight := next(weights)) > MIN_WEIGHT and labels is not None:
-            members.append(Member(weight, whole.grouped(labels[:, columns])))
+            members.append(Member(weight, whole.grouped(labels[:, columns], tied=tied)))
     room = MAX_CELLS // sample.x.shape[1] - sum(len(m.components.weights) for m in members[3:])
     repeats = 1 if time.monotonic() > deadline else max(1, min(3, room // sum(k for k, _ in kept)))
     fits: dict[int, list[Components]] = {1: [gaussian]}
@@ -174,27 +181,44 @@ def _try_sizes(
     return scores
 
 
+class _Grouping(NamedTuple):
+    columns: tuple[int, ...]
+    tied: bool
+
+
 def _try_groupings(
     folds: _Folds, labels: Tensor, fallback: Tensor, deadline: float
-) -> dict[tuple[int, ...], Tensor]:
+) -> dict[_Grouping, Tensor]:
     """Group by one more column of labels while that helps. Returns each stage's scores."""
-    rows, dim = folds.sample.x.shape
-    scores: dict[tuple[int, ...], Tensor] = {}
-    chosen, best = tuple[int, ...](), -math.inf
+    scores: dict[_Grouping, Tensor] = {}
+    chosen, best = _Grouping((), False), -math.inf
     while True:
         trials = {}
-        for column in set(range(min(labels.shape[1], MAX_GROUPED))) - set(chosen):
-            own = labels[:, (columns := (*chosen, column))]
-            few = 1 < len(own.unique(dim=0)) <= min(MAX_CELLS / 2 / dim, rows / 6)
-            if few and time.monotonic() < deadline:
-                pairs = zip(folds.fitters, folds.held, strict=True)
-                trials[columns] = folds.score([f.grouped(own[~held]) for f, held in pairs])
-        values = {columns: folds.value(v, fallback - 3) for columns, v in trials.items()}
+        for trial in _next_groupings(chosen.columns, labels, folds.sample.x.shape[1]):
+            if time.monotonic() < deadline:
+                own, pairs = labels[:, trial.columns], zip(folds.fitters, folds.held, strict=True)
+                fits = [fitter.grouped(own[~held], tied=trial.tied) for fitter, held in pairs]
+                trials[trial] = folds.score(fits)
+        values = {trial: folds.value(v, fallback - 3) for trial, v in trials.items()}
         if not values or max(values.values()) <= best:
             break
         chosen = max(values, key=values.__getitem__)
         scores[chosen], best = trials[chosen], values[chosen]
     return scores
+
+
+def _next_groupings(chosen: tuple[int, ...], labels: Tensor, dim: int) -> Iterator[_Grouping]:
+    """Yield those that have one more column, and few enough groups."""
+    rows, affordable = len(labels), MAX_CELLS / 2 / dim
+    for column in sorted(set(range(min(labels.shape[1], MAX_GROUPED))) - set(chosen)):
+        groups = len(labels[:, (columns := (*chosen, column))].unique(dim=0))
+        if not 1 < groups <= rows / 6:
+            continue
+        if groups <= affordable:
+            yield _Grouping(columns, tied=False)
+        noisy = (groups - 1) * dim**2 / 4 / rows > MIN_TIED_GAIN
+        if noisy and groups <= max(affordable, MAX_TIED):
+            yield _Grouping(columns, tied=True)
 
 
 def _stacking_weights(scores: Sample) -> Tensor:

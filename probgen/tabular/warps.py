@@ -6,6 +6,8 @@ normal, but bends its relations with the others. A mixture's likelihood judges b
 """
 
 import math
+import time
+from itertools import takewhile
 
 import numpy as np
 import torch
@@ -34,11 +36,13 @@ Knots = Tensor  # (2, M): sources and targets.
 _IDENTITY = torch.tensor([[0.0, 1.0], [0.0, 1.0]], dtype=torch.float64, device="cpu")
 
 
-def choose(x: Tensor) -> Tensor | None:
+def choose(x: Tensor, deadline: float = math.inf) -> Tensor | None:
     """Return the knots (2, D, M) for standardised rows, or None if no warp is worth having."""
     dim = x.shape[1]
     blurs = BLURS if dim <= MAX_SEARCHED else BLURS[-1:]
-    candidates = [_candidates(column.numpy(), blurs) for column in x.T]
+    candidates = [_candidates(v.numpy(), blurs) for v in x.T if time.monotonic() < deadline]
+    if len(candidates) < dim:
+        return None
     scorer = _WarpScorer(x[: max(2 * dim, min(10_000, 2_000_000 // dim**2))], len(x))
 
     starts = [[_IDENTITY] * dim, *map(list, zip(*candidates, strict=True))]
@@ -46,7 +50,7 @@ def choose(x: Tensor) -> Tensor | None:
         ((scorer.afresh(w), w) for w in starts), key=lambda pair: pair[0][0]
     )
     if dim <= MAX_SEARCHED:
-        for column in range(dim):
+        for column in takewhile(lambda _: time.monotonic() < deadline, range(dim)):
             options = [k for k in (_IDENTITY, *candidates[column]) if k is not warps[column]]
             best, following = scorer.score(warps, responsibilities)
             for knots in options:

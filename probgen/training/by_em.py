@@ -31,7 +31,9 @@ def fit(
     if train.rows < censored.MIN_ROWS:
         raise ValueError(f"A Mixture needs at least {censored.MIN_ROWS} different rows.")
     if not model.trained:
-        fitted = codecs.fitted(recipe.transforms, source, train, held, anew=designed)
+        fitted = codecs.fitted(
+            recipe.transforms, source, train, held, anew=designed, deadline=deadline
+        )
         model.codec, model.contexts = fitted
     recipe.initialize(train, deadline)
     model.mark_trained()

@@ -1,6 +1,7 @@
 """Fitting a model's codecs to its data. `from_data`, `fit` and `learn` all come here."""
 
 import math
+import time
 
 import torch
 from torch import Tensor
@@ -22,13 +23,20 @@ WILD = 1000  # The norm of a whitened row.
 
 
 def fitted(
-    transforms: Transforms, source: Source, train: Source, held: Source | None, *, anew: bool
+    transforms: Transforms,
+    source: Source,
+    train: Source,
+    held: Source | None,
+    *,
+    anew: bool,
+    deadline: float = math.inf,
 ) -> tuple[Codec, ContextCodec]:
     """Return the codecs for the source's chain, which is left as it is.
 
     Args:
         train, held: The source's rows, as `fit` splits them.
         anew: Whether to fit even those that are fitted already.
+        deadline: That of the whole fit. Searches take at most a third of the time left.
     """
     codec, contexts = source.chain.codec, source.chain.contexts
     if anew or not codec.fitted:
@@ -41,7 +49,8 @@ def fitted(
                 "Pass at least two different rows."
             )
         if transforms > Transforms.STANDARDIZATION:
-            codec = _table_codec(codec, transforms, train, held)
+            share = (2 * time.monotonic() + deadline) / 3
+            codec = _table_codec(codec, transforms, train, held, share)
     if contexts.codec is not None and (anew or not contexts.codec.fitted):
         given = contexts.codec.standardizing((c for _, c in source.once() if c is not None), None)
         rows = source.sample(MAX_SCREENED // max(contexts.width, math.prod(codec.shape)) + 1)[1]
@@ -59,7 +68,9 @@ def warped_points(codec: Codec, x: Tensor, label_share: float = LABEL_SHARE) -> 
     return warped.masked_fill(rows.isnan(), math.nan).cpu()
 
 
-def _table_codec(codec: Codec, transforms: Transforms, train: Source, held: Source | None) -> Codec:
+def _table_codec(
+    codec: Codec, transforms: Transforms, train: Source, held: Source | None, deadline: float
+) -> Codec:
     """Add warps and whitening, from the rows that will be trained on.
 
     Had the whitening seen the held-out rows, they would no longer show what new rows are like.
@@ -71,7 +82,7 @@ def _table_codec(codec: Codec, transforms: Transforms, train: Source, held: Sour
     if transforms == Transforms.TAMING:
         return tamed
     if (holed := sample.x.isnan().any(1)).any() and not train.chain.takes_boxes:
-        imputer = MixtureImputer(codec, sample, context, single=True)
+        imputer = MixtureImputer(codec, sample, context, single=True, deadline=deadline)
         fills = imputer(sample.x[holed], None if context is None else context[holed], 1)
         sample = sample.having(sample.x.index_put((holed,), fills[:, 0]))
     sample = sample.take(~sample.x.isnan().any(1).cpu())
@@ -81,7 +92,7 @@ def _table_codec(codec: Codec, transforms: Transforms, train: Source, held: Sour
     # A warp would close up the margins of labels, so it is shown their whole intervals.
     whole = sample.having(warped_points(tamed, sample.x, label_share=1)[:, free])
     rows, others, knots = warped_points(tamed, sample.x), warped_points(tamed, others), None
-    if (chosen := warps.choose(whole.thinned().x)) is not None:
+    if (chosen := warps.choose(whole.thinned().x, deadline)) is not None:
         knots = torch.arange(chosen.shape[-1], device="cpu").double().repeat(2, len(free), 1)
         knots[:, free] = chosen  # A constant column stays at 0.
         rows, others = interpolate(rows, *knots)[0], interpolate(others, *knots)[0]

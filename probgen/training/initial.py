@@ -15,7 +15,7 @@ from probgen.tabular.sample import shuffle
 from probgen.training.codecs import MAX_ROWS, warped_points
 from probgen.training.sources import Source
 
-MAX_GAUSSIAN_ROWS, MAX_WITH_GAPS = 10_000, 3e7  # Rows, and rows times columns squared.
+GAUSSIAN_ROWS = 10_000  # Enough for a narrow table.
 
 
 def fit_mixture(train: Source, deadline: float, *, of_boxes: bool, single: bool = False) -> None:
@@ -52,15 +52,12 @@ def fit_mixture(train: Source, deadline: float, *, of_boxes: bool, single: bool 
 
 
 def fit_gaussian(train: Source, deadline: float) -> LinearGaussian | None:
-    """Fit the Gaussian of the free cells, in warped coordinates, to as many rows as is quick.
-
-    On a wide table with gaps those are too few for a Gaussian worth having, and there is none.
-    """
-    chain, dim = train.chain, train.chain.shape[0]
-    most = int(min(MAX_GAUSSIAN_ROWS, MAX_WITH_GAPS / dim**2 if train.gaps else math.inf))
-    if train.rows < censored.MIN_ROWS or most < min(train.rows, 2 * dim):
+    """Fit the Gaussian of the free cells, in warped coordinates, if there are enough rows."""
+    if train.rows < censored.MIN_ROWS:
         return None
-    sample, context = train.sample(most)
+    chain = train.chain
+    # Its estimation error is about D^2 / 4N nats a row.
+    sample, context = train.sample(min(MAX_ROWS, max(GAUSSIAN_ROWS, 2 * chain.codec.dim**2)))
     rows = warped_points(chain.codec, sample.x)[:, chain.codec.free.cpu()]
     given = chain.contexts.encode(context, chain.like)
     order, dim = shuffle(len(rows)), rows.shape[1]

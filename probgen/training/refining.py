@@ -32,11 +32,16 @@ STEP_COST = 6  # About how many of the run's steps one of each kind here takes.
 
 
 def conclude(
-    recipe: Recipe, run: Run, source: Source, batches: Callable[[int], Batches], time_left: float
+    recipe: Recipe,
+    run: Run,
+    source: Source | None,
+    batches: Callable[[int], Batches],
+    time_left: float,
 ) -> None:
     """Improve on a converged run's best model, where the recipe has a way to.
 
     Args:
+        source: All the rows, if some were held out from them.
         time_left: As a multiple of the time taken so far.
     """
     history, objective = run.history, run.objective
@@ -44,6 +49,8 @@ def conclude(
         return
     if history.best_step == 0 and history.gaussian_loss is not None:
         # The Gaussian has won, and has no more need of the held-out rows.
+        if source is None or time_left < 1:
+            return
         if gaussian := run.processes.gather(recipe.initialize(source, math.inf))[0]:
             run.chain.become_gaussian(gaussian)
     elif recipe.refines and type(objective) is Objective:

@@ -26,6 +26,7 @@ from probgen.data.arrays import (
     floats,
     has_gaps,
     in_pieces,
+    is_integer_array,
 )
 from probgen.maths.cells import Cells
 from probgen.runtime.chunks import take
@@ -42,6 +43,7 @@ Transform = Callable[[Tensor], Any]
 MIN_RESAMPLED = 2048  # Rows that stand for a weighted or transformed source.
 # Up to this many float32 numbers are mapped once and kept. Larger data are read batch by batch.
 MAX_MAPPED = 1 << 26
+MAX_TYPED = 1 << 24  # Cells of a DataLoader that are read for their types.
 # Rows with gaps are completed several times over, up to about this many in all.
 MAX_COPIES, FILLED_ROWS = 32, 200_000
 
@@ -260,7 +262,7 @@ class LoaderSource(Source):
         self, chain: Chain, loader: DataLoader[Any], transform: Transform | None, what: str
     ) -> None:
         super().__init__(chain, transform, what)
-        self.loader, self.prepares = loader, True
+        self.loader, self.prepares, self._plain = loader, True, _gives_every_row(loader)
 
     @property
     def rows(self) -> float:
@@ -317,12 +319,6 @@ class LoaderSource(Source):
                 self.loader.sampler.set_epoch(turn)
             yield from source.once()
 
-    @property
-    def _plain(self) -> bool:
-        """Any other sampler has its own idea of which rows to use, so it is left alone."""
-        usual = type(self.loader.sampler) in (SequentialSampler, RandomSampler)
-        return usual and self.loader.batch_size is not None
-
     def _subset(self, index: np.ndarray, **options: Any) -> LoaderSource:
         kept = ("batch_size", "num_workers", "collate_fn", "pin_memory", "worker_init_fn")
         kept += ("timeout", "prefetch_factor", "persistent_workers", "multiprocessing_context")  # type: ignore[assignment]
@@ -345,6 +341,32 @@ def open_source(
     if context is not None:
         raise ValueError("With a DataLoader, leave context= out and have it yield (x, context).")
     return LoaderSource(chain, data, transform, what)
+
+
+def integer_rows(data: Any) -> tuple[Any, bool]:
+    """Return a DataLoader's rows if they are integers, and whether it may give others later.
+
+    Any other data come back as they are.
+    """
+    if not isinstance(data, DataLoader):
+        return data, False
+    rows, cells = list[Tensor](), 0
+    with seeded(0):
+        for batch in data:
+            x = batch[0] if isinstance(batch, tuple | list) else batch
+            if not is_integer_array(x):
+                return data, False
+            rows.append(torch.as_tensor(x))
+            if (cells := cells + rows[-1].numel()) > MAX_TYPED:
+                break
+    more = cells > MAX_TYPED or data.drop_last or not _gives_every_row(data)
+    return torch.cat(rows) if rows else data, more
+
+
+def _gives_every_row(loader: DataLoader[Any]) -> bool:
+    """Any other sampler has its own idea of which rows to use, so it is left alone."""
+    usual = type(loader.sampler) in (SequentialSampler, RandomSampler)
+    return usual and loader.batch_size is not None
 
 
 def to_internal(chain: Chain, rows: Rows, gaps: bool | None = None) -> Rows:

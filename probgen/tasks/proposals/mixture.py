@@ -51,7 +51,7 @@ class UniformProposal:
         self.codec = chain.codec
 
     def __call__(self, x: Tensor, context: Tensor | None, n: int) -> Points:
-        cells = self.codec.points(x[:, None].expand(-1, n, -1), torch.float64)
+        cells = self.codec.points(x[:, None].expand(-1, n, *x.shape[1:]), torch.float64)
         broken = cells.log_jacobian == -math.inf
         zeros = torch.zeros_like(cells.log_jacobian[:, 0])
         offset = cells.log_jacobian.masked_fill(broken, 0)

@@ -30,7 +30,7 @@ def elbo(chain: DiffusionChain, samples: int | None, x: Tensor, contexts: Tensor
 
     def run(x: Tensor, context: Tensor | None) -> Scores:
         """A row gets the same bound whether or not others have gaps."""
-        holed = x.isnan().any(1)
+        holed = x.isnan().flatten(1).any(1)
         kinds = zip((~holed, holed), proposals, strict=True)
         parts = [of(propose, x[rows], take(context, rows)) for rows, propose in kinds if rows.any()]
         back = holed.byte().argsort(stable=True).argsort()
@@ -70,13 +70,14 @@ def flow_likelihood(
             own = relative_variance(coarse + offset)
             usual = own.clamp(max=10 * own.median()).mean()
             variance = (usual - own).clamp(min=0) / n + shared
-            return Candidates(coarse + offset, torch.cat([points, coarse[..., None]], -1), variance)
+            kept = torch.cat([points.flatten(2), coarse[..., None]], -1)
+            return Candidates(coarse + offset, kept, variance)
 
         rounds = [Round(propose, n) for n in FLOW_POINTS]
         result = importance(rounds, torch.arange(len(x), device=x.device), PRECISION, draws=1)
         # The solver's error is much the same throughout a box, so one point corrects it.
         point, coarse = result.draws[:, 0, :-1], result.draws[:, 0, -1]
-        fine = flow(point.to(chain.like), context)
+        fine = flow(point.reshape(x.shape).to(chain.like), context)
         change = fine["value"] - coarse
         stderr = (result.stderr**2 + fine["stderr"] ** 2 + change**2).sqrt()
         return {"value": result.log_mean + change + log_jacobians, "stderr": stderr}

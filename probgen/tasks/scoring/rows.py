@@ -88,13 +88,13 @@ def _within_support(chain: Chain, x: Tensor, gain: Tensor) -> tuple[Tensor, Tens
     outside = codec.outside(x.masked_fill(x.isinf(), math.nan)) if codec.codes else None
     if outside is None:
         return x, gain
-    row, cell = outside.nonzero()[0].tolist()
+    (row, cell), impossible = outside.flatten(1).nonzero()[0].tolist(), outside.flatten(1).any(1)
     warn(
-        f"The score is -inf for {int(outside.any(1).sum())} of {len(x)} rows, which the model can "
+        f"The score is -inf for {int(impossible.sum())} of {len(x)} rows, which the model can "
         f"never draw. Row {row} {codec.refusal(x[row], cell)}"
     )
     usual = codec.decode(chain.like.new_zeros(chain.shape)).to(x)
-    return torch.where(outside, usual, x), gain.masked_fill(outside.any(1), -math.inf)
+    return torch.where(outside, usual, x), gain.masked_fill(impossible, -math.inf)
 
 
 def _explain_failures(chain: Chain, x: Tensor, value: Tensor) -> None:
