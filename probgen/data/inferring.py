@@ -1,6 +1,5 @@
 """Working out the types of a DataFrame's columns."""
 
-import re
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -13,25 +12,14 @@ from probgen.data import dtypes, parsing, supports
 from probgen.data.arrays import column_names
 from probgen.data.columns import KINDS, Column
 from probgen.data.describing import describe
+from probgen.data.identifiers import LeftOut, screen
+from probgen.data.kinds import infer_kind
 
 MAX_COLUMNS = 50_000
-MAX_INFERRED_LABELS = 1000
-_BOOLEAN_LABELS = ({"false", "true"}, {"no", "yes"}, {"n", "y"}, {"f", "t"}, {"0", "1"})
-_ID = re.compile(r"(^|[\W_])(?i:id|uuid|guid|ssn)$|[a-z](Id|ID)$")
-_NUMBER = "(id|no|nr|num|number|code|key|ref|account)"
-# Whole words, or their ends as in "surname": not "tournament", "personal" or "customer_income".
-_PERSONAL = re.compile(
-    rf"(?i:(name|e-?mail|phone|address)(e?s)?{_NUMBER}?)(?![a-z])(?<![A-Z](?=[A-Z]))|"
-    rf"(?i:(patient|customer|client|user|subject|person)s?[\W_]?{_NUMBER}?)[\W\d_]*$"
-)
 # What pandas, Arrow and Python raise for a value or a dtype that they cannot convert.
 _UNCONVERTIBLE = (ArithmeticError, NotImplementedError, SyntaxError, TypeError, ValueError)
 
 Types = Mapping[Any, Any] | str | None
-
-
-class LeftOut(Exception):
-    """A column is not to be modelled. The message says why."""
 
 
 def infer(
@@ -126,7 +114,8 @@ def _column(stored: pd.Series, given: Any, context: bool) -> Column:
     mixed = pd.api.types.infer_dtype(present).startswith("mixed")
     if mixed and not all(isinstance(value, Hashable) for value in present):
         raise TypeError("it holds lists or other containers")
-    kind = kind or _kind(present, context)
+    if kind is None:
+        screen(present, kind := infer_kind(present), context)
     column = describe(stored, kind, details, inferred=given is None, context=context)
     column.inferred = given is None and not context
     return column
@@ -148,61 +137,6 @@ def _parse_type(given: Any, name: Any) -> tuple[str | None, Any]:
     except ValueError:
         pass
     raise ValueError(f'The type of {name!r} needs two rising bounds, as in "bounded:0:100".')
-
-
-def _kind(values: pd.Series, context: bool) -> str:
-    value_type, distinct = (
-        pd.api.types.infer_dtype(values),
-        pd.Series(values.astype(object).unique()),
-    )
-    if parsing.holds_dates(values):
-        return "date"
-    if value_type in ("timedelta64", "timedelta", "time", "period", "interval", "complex", "bytes"):
-        raise ValueError(
-            f"The column {values.name!r} holds values of type {value_type}, which cannot be "
-            "modelled. Turn them into numbers or dates, or give the column the type ignore."
-        )
-    if len(distinct) <= 2 and (
-        value_type == "boolean" or set(map(parsing.key, distinct)) in _BOOLEAN_LABELS
-    ):
-        return "boolean"
-    if values.dtype.kind in "iuf":
-        return _numeric_kind(values, len(distinct), context)
-    if value_type != "categorical":
-        if parsing.looks_like_dates(values):
-            return "date"
-        numeric = pd.to_numeric(distinct.iloc[:1000], errors="coerce").notna()
-        padded = distinct.iloc[:1000].astype(str).str.match(r"0\d").any()  # As postcodes are.
-        if numeric.mean() > 0.6 and not padded and (value_type != "string" or len(distinct) > 10):
-            return _numeric_kind(parsing.numbers(values), len(distinct), context)
-    _check_categories(values, distinct.astype(str), declared=value_type == "categorical")
-    return "categorical"
-
-
-def _numeric_kind(values: pd.Series, distinct: int, context: bool) -> str:
-    x, n = values.to_numpy(np.float64), len(values)
-    if (x == x.round()).all() and n >= 10:
-        name = str(values.name)
-        named = distinct > 20 and (_ID.search(name) or (_PERSONAL.search(name) and x.min() > 1e6))
-        run = values.dtype.kind in "iu" and distinct == n == np.ptp(x) + 1
-        # A short run that starts elsewhere is more likely years or ages than a count of the rows.
-        if named or (run and not context and (x.min() in (0, 1) or n > 500 or _ID.search(name))):
-            raise LeftOut("an identifier")
-    return supports.kind(x)
-
-
-def _check_categories(values: pd.Series, labels: pd.Series, declared: bool) -> None:
-    """Leave out text that is not a choice among labels, which the model would have to store."""
-    n, distinct, name = len(values), len(labels), str(values.name)
-    wordy = labels.str.count(r"\S+").mean() >= 5
-    varied = distinct > 10 or values.value_counts().eq(1).any()
-    many = distinct > (12 if _ID.search(name) or _PERSONAL.search(name) else max(20, n / 4))
-    unique = n >= 4 and distinct >= 0.8 * n
-    mail = labels.str.fullmatch(r"\S+@\S+\.\w+").any()
-    if unique or (not declared and (many or mail or (wordy and varied))):
-        raise LeftOut("free text" if wordy else "an identifier")
-    if distinct > MAX_INFERRED_LABELS and not declared:
-        raise LeftOut(f"text with over {MAX_INFERRED_LABELS} different values")
 
 
 def _order_labels(columns: list[Column], frame: pd.DataFrame) -> None:
