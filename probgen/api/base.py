@@ -65,7 +65,13 @@ class Family(Chain):
 
     @classmethod
     def from_data(
-        cls, data: Any, context: Any = None, *, types: Any = None, **options: Any
+        cls,
+        data: Any,
+        context: Any = None,
+        *,
+        types: Any = None,
+        groups: Any = None,
+        **options: Any,
     ) -> Self:
         """Build an untrained model with the shape, units and columns of the data.
 
@@ -76,19 +82,22 @@ class Family(Chain):
             types: Overrides the inferred types of a DataFrame's columns, by name or all at once:
                 "real", "continuous", "positive", "count", "bounded:LOW:HIGH", "boolean",
                 "ordinal", "categorical", "date", "date:FORMAT" or "ignore".
+            groups: As in `fit`. What the model stores then rests on five groups, not five rows.
             options: Any of the constructor's.
         """
-        plan = Blueprint.of(data, context, types, options)
+        plan = Blueprint.of(data, context, types, options, groups)
         model = plan.build(cls)
-        train = model.fit_codecs(data, context)
+        train = model.fit_codecs(data, context, groups)
         if sizes := model._sizes_for(train, plan.options):
             first, model = model, plan.build(cls, **sizes)
             model.codec, model.contexts = first.codec, first.contexts
         return model
 
-    def fit_codecs(self, data: Any, context: Any, deadline: float = math.inf) -> Source:
+    def fit_codecs(
+        self, data: Any, context: Any, groups: Any, deadline: float = math.inf
+    ) -> Source:
         """Fit them to rows that the likelihood need not yet take. Returns those to train on."""
-        source = ArraySource(self, data, context, None, "data", checked=False)
+        source = ArraySource(self, data, context, None, "data", checked=False, groups=groups)
         train, held = source.split(None)
         fitted = codecs.fitted(
             self.recipe.transforms, source, train, held, anew=False, deadline=deadline

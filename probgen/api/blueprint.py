@@ -1,11 +1,10 @@
 """What some data say about any model of them."""
 
-import logging
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
 from probgen.chains.chain import Chain
-from probgen.data.arrays import as_tensor, column_names, in_pieces
+from probgen.data.arrays import as_frame, as_tensor, column_names, in_pieces
 from probgen.data.context import infer_options, infer_table, width_of
 from probgen.data.schema import integer_table, suits_table
 from probgen.data.table import Table
@@ -19,9 +18,9 @@ class Blueprint(NamedTuple):
     options: dict[str, Any]
 
     @classmethod
-    def of(cls, data: Any, context: Any, types: Any, options: dict[str, Any]) -> Self:
+    def of(cls, data: Any, context: Any, types: Any, options: dict[str, Any], groups: Any) -> Self:
         options = {name: value for name, value in options.items() if value is not None}
-        table, given = _tables(data, context, types, options)
+        table, given = _tables(data, context, types, options, groups)
         if given is not None:
             options["context_dim"] = width_of(given)
         elif context is not None and not (options.get("classes") or options.get("context_dim")):
@@ -31,7 +30,7 @@ class Blueprint(NamedTuple):
         shape = _row_shape(data)
         if column_names(data) is None and not {"likelihood", "levels", "scale"} & options.keys():
             pixels = {} if suits_table(shape) else _likelihood_of_pixels(data)
-            table, options = None if pixels else integer_table(data), options | pixels
+            table, options = None if pixels else integer_table(data, groups), options | pixels
         return cls(shape, table, None, given, options)
 
     def build[F: Chain](self, family: type[F], **options: Any) -> F:
@@ -41,6 +40,34 @@ class Blueprint(NamedTuple):
             model.codec = model.codec.replace(schema=model.schema.typed(self.table, self.columns))
         model.contexts = model.contexts.replace(table=self.given)
         return model
+
+
+def regroup(model: Chain, data: Any, context: Any, groups: Any) -> None:
+    """Work out again the types of an untrained model, for groups that `from_data` may have lacked.
+
+    Its codecs then have to be fitted anew.
+    """
+    old, old_given = model.schema.table, model.contexts.table
+    table, given = old, old_given
+    if old is not None and column_names(data):
+        table = old.regrouped(data, groups, context=False)
+    elif old is not None and not model.schema.columns:
+        table = integer_table(data, groups) or old
+    if old_given is not None and (frame := as_frame(context, old_given.names)) is not None:
+        given = old_given.regrouped(frame, groups, context=True)
+    sizes = [
+        (t and len(t.columns), g and width_of(g)) for t, g in ((old, old_given), (table, given))
+    ]
+    if sizes[0] != sizes[1]:
+        raise ValueError(
+            "This model has inputs for labels or columns that fewer than five of these groups "
+            "hold. Build it again, with from_data(data, context, groups=groups)."
+        )
+    for before, now in ((old, table), (old_given, given)):
+        if before and now and before.columns != now.columns:
+            now.report()
+    model.codec = model.codec.replace(schema=model.schema.typed(table, model.schema.columns))
+    model.contexts = model.contexts.replace(table=given)
 
 
 def _likelihood_of_pixels(data: Any) -> dict[str, Any]:
@@ -62,7 +89,7 @@ def _row_shape(data: Any) -> tuple[int, ...]:
 
 
 def _tables(
-    data: Any, context: Any, types: Any, options: dict[str, Any]
+    data: Any, context: Any, types: Any, options: dict[str, Any], groups: Any
 ) -> tuple[Table | None, Table | None]:
     """Return the types of the data's columns and of the context's, where they have any."""
     mixed = column_names(data) is not None and options.get("likelihood", "gaussian") == "gaussian"
@@ -73,9 +100,10 @@ def _tables(
         of_context = {name: types[name] for name in column_names(context) or () if name in types}
         types = {name: kind for name, kind in types.items() if name not in of_context}
     plain = "scale" in options  # It is in the data's units, which codes would bend.
-    table = Table.infer(data, types, plain=plain) if mixed and data.size else None
-    given = None if context is None else infer_table(context, of_context)
-    for name, reason in (pair for t in (table, given) if t for pair in t.left_out.items()):
-        if reason != "ignored":
-            logging.getLogger("probgen").warning("Left out the column %r: %s.", name, reason)
+    table = Table.infer(data, types, plain=plain, groups=groups) if mixed and data.size else None
+    if table is not None and context is not None:
+        groups = table.persons_in(data, groups)
+    given = None if context is None else infer_table(context, of_context, groups)
+    for part in filter(None, (table, given)):
+        part.report()
     return table, given

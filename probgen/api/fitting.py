@@ -13,6 +13,7 @@ import torch
 from tqdm.auto import tqdm
 
 from probgen.api.base import Family
+from probgen.api.blueprint import regroup
 from probgen.checks import check_int, positive
 from probgen.data.arrays import column_names
 from probgen.maths.precision import own_precision
@@ -210,8 +211,10 @@ def _open(
         plain = model.options.get("scale") is not None
         plain |= transform is not None and column_names(data) is None
         rows, more = (data, False) if plain else integer_rows(data)
-        schema = model.schema.inferred(rows, plain=plain, partial=more)
+        schema = model.schema.inferred(rows, groups, plain=plain, partial=more)
         model.codec = model.codec.replace(schema=schema)
+    elif learn_units and groups is not None and not model.trained:
+        regroup(model, data, context, groups)
     if progress and model.types is not None:
         tqdm.write(str(model.types), sys.stderr)
     return open_source(model, data, context, transform, "data", weights=weights, groups=groups)

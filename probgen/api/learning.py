@@ -21,11 +21,12 @@ from probgen.api.mixture import Mixture
 from probgen.api.vae import VAE
 from probgen.chains.base_mixture import suits_mixture
 from probgen.checks import positive
+from probgen.data.design import read_weights
 from probgen.runtime.chunks import take
 from probgen.runtime.devices import choose_device
 from probgen.seeding import seeded
 from probgen.tabular.sample import Sample, shuffle
-from probgen.training import by_em, holdout
+from probgen.training import by_em
 from probgen.training.history import History
 from probgen.training.sources import ArraySource, Source
 
@@ -78,7 +79,7 @@ def learn(
     limit = math.inf if max_seconds is None else positive("max_seconds", max_seconds)
     deadline = (started := time.monotonic()) + limit
     data, context, weights, groups = _weighted_rows(data, context, weights, groups)
-    plan = Blueprint.of(data, context, types, {"likelihood": likelihood, "levels": levels})
+    plan = Blueprint.of(data, context, types, {"likelihood": likelihood, "levels": levels}, groups)
     if progress and plan.table is not None:
         tqdm.write(str(plan.table), sys.stderr)
     with seeded(seed):
@@ -151,7 +152,7 @@ class _Contest:
         self, family: type[Family], seconds: float, device: Any, progress: bool
     ) -> None:
         deadline, model = time.monotonic() + seconds, self.plan.build(family)
-        model.fit_codecs(self.data, self.context, deadline)
+        model.fit_codecs(self.data, self.context, self.design["groups"], deadline)
         means = {
             name: self._over(c.scores)[0] for name, c in self.candidates.items() if not c.dropped
         }
@@ -261,7 +262,7 @@ class _Contest:
 
 def _weighted_rows(data: Any, context: Any, weights: Any, groups: Any) -> tuple[Any, ...]:
     """Drop the rows of no weight, before they have any say in the columns' types."""
-    if weights is None or (kept := holdout.read_weights(weights, data, len(data)) > 0).all():
+    if weights is None or (kept := read_weights(weights, data, len(data)) > 0).all():
         return data, context, weights, groups
 
     def rows(values: Any) -> Any:

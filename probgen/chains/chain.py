@@ -185,7 +185,7 @@ class Chain(nn.Module, ABC):
         check = is_validation_enabled()
         n = size = None if size is None else check_int("size", size)
         if x is not None:
-            x = self.schema.read(x).to(self.like.device)
+            x = self.schema.read(x, whole=not self.takes_boxes).to(self.like.device)
             n = len(x)
             if check:
                 self.codec.check(x, training=True, gaps=self.takes_boxes)
@@ -258,7 +258,7 @@ class Chain(nn.Module, ABC):
         self, x: Any, context: Any, *, training: bool = False, gaps: bool = True
     ) -> tuple[Tensor, Tensor | None]:
         """Return a user's rows and their contexts, checked but still in their own units."""
-        x = self.schema.read(x)
+        x = self.schema.read(x, whole=not gaps)
         self.codec.check(x, training=training, gaps=gaps)
         return x, self.contexts.read_rows(context, len(x))
 

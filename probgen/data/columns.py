@@ -45,6 +45,7 @@ class Column:
         wall_clock: Whether a date is counted in local time, and not in UTC.
         categories, category_dtype: Those of a pandas categorical, in its own order.
         inferred: Whether its type is a guess, so that other values are unlikely but possible.
+        pooled: The share of its cells whose label or level was too rare to be stored.
     """
 
     name: str | int | float
@@ -72,13 +73,27 @@ class Column:
     wall_clock: bool = False
     levels: list[float] = field(default_factory=list)
     inferred: bool = False
+    pooled: float = 0.0
 
     @property
     def is_whole(self) -> bool:
         """Whether it holds integers, as numbers and on a grid through zero."""
         return "int" in self.dtype.lower() and not (self.labels or self.levels or self.unit)
 
+    @property
+    def declaration(self) -> str:
+        """What `types=` would say to give it this type."""
+        if self.kind == "bounded":
+            return f"bounded:{self.low}:{self.high}"
+        if self.spelling:
+            return f"date:{self.spelling}"
+        plain = self.kind == "real" and not (self.step or self.spikes)
+        return "continuous" if plain else self.kind
+
     def __str__(self) -> str:
+        return self._type_text() + f"; rare ones, {self.pooled:.1%}, pooled" * (self.pooled > 0)
+
+    def _type_text(self) -> str:
         if len(self.labels) == 1:
             return f"{self.kind}, always {self.labels[0]}"
         if self.kind in ("categorical", "ordinal"):
@@ -97,16 +112,20 @@ class Column:
         return ", ".join(facts)
 
     def numbers(self, values: Series, *, new_labels: bool = False) -> np.ndarray:
-        """Return values as float64, with NaN for the missing ones.
+        """Return values as float64, with NaN for the missing and the pooled ones.
 
         Args:
-            new_labels: Whether an inferred column takes them, as the number after its last.
+            new_labels: Whether an inferred column takes them, as the number after its last. Pooled
+                ones then count as new.
         """
         values = dtypes.unwrapped(values)
         if self.labels:
             return self._label_indices(values, new_labels and self.inferred)
         if not self.unit and not self.origin:
-            return parsing.numbers(values).to_numpy(np.float64, na_value=np.nan)
+            x = parsing.numbers(values).to_numpy(np.float64, na_value=np.nan)
+            if self.pooled and not new_labels:
+                return np.where(np.isin(np.float32(x), np.float32(self.levels)), x, np.nan)
+            return x
         x, present = np.full(len(values), np.nan), values.notna().to_numpy()
         if self.unit and present.any():
             x[present] = dates.numbers(self, values[present])
@@ -168,8 +187,9 @@ class Column:
         exact = {label: i for i, label in enumerate(self.labels)}
         codes, seen = values.factorize()
         indices = [exact.get(dtypes.plain(label), loose.get(parsing.key(label))) for label in seen]
-        if new_labels:
-            indices = [len(self.labels) if index is None else index for index in indices]
+        if new_labels or self.pooled:
+            other: Any = len(self.labels) if new_labels else np.nan
+            indices = [other if index is None else index for index in indices]
         if None in indices:
             raise ValueError(
                 f"The column {self.name!r} holds {seen[indices.index(None)]!r}, a label that the "

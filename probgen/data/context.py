@@ -158,7 +158,7 @@ class ContextCodec(nn.Module):
         return (c == torch.arange(self.width, device=like.device)).to(like.dtype)
 
 
-def infer_table(context: Any, types: Any = None) -> Table | None:
+def infer_table(context: Any, types: Any, groups: Any) -> Table | None:
     """Return the types of a context that holds text, dates or gaps, and None for plain numbers."""
     if isinstance(context, Tensor):
         return None
@@ -174,7 +174,11 @@ def infer_table(context: Any, types: Any = None) -> Table | None:
     # Integers that float64 would round are counted from an origin, which a table keeps.
     integers = (values for _, values in frame.items() if values.dtype.kind in "iu")
     plain = plain and all((abs(values.to_numpy(float)) < 2**53).all() for values in integers)
-    return None if plain and not types else Table.infer(frame, types, context=True)
+    return (
+        None
+        if plain and not types
+        else Table.infer(frame, types, context=True, groups=groups if len(frame) > 1 else None)
+    )
 
 
 def width_of(table: Table) -> int:
@@ -195,12 +199,12 @@ def _frame(context: Any, names: list[str | int]) -> Any:
 
 
 def _features(table: Table, frame: Any) -> Tensor:
-    """Return labels one-hot, all zero if missing, and numbers, with a flag if they may be."""
+    """Return labels one-hot, or zeros if missing or pooled, and numbers, with a flag for gaps."""
     parts = []
     for column, x in zip(
         table.columns, torch.from_numpy(table.numbers(frame, "context")).T, strict=True
     ):
-        if not column.gaps and x.isnan().any():
+        if not (column.gaps or column.pooled) and x.isnan().any():
             raise ValueError(
                 f"The given column {column.name!r} has a missing cell, and had none in training. "
                 "Fill it, or leave that row out."

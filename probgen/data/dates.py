@@ -42,7 +42,7 @@ def describe(column: Column, values: pd.Series, spelling: str | None) -> None:
         )
     column.step = supports.common_divisor(counts - counts[0])
     fine = column.unit in ("us", "ns")  # float64 cannot count those from 1970.
-    column.origin = int(counts[0]) if fine else float(counts[0] % column.step)
+    column.origin = supports.grid_centre(counts) if fine else float(counts[0] % column.step)
 
 
 def numbers(column: Column, values: pd.Series) -> np.ndarray:

@@ -7,18 +7,28 @@ import pandas as pd
 
 from probgen.data import dates, dtypes, parsing, supports
 from probgen.data.columns import Column
+from probgen.data.identifiers import LeftOut
+from probgen.data.persons import Persons
 
 MAX_LABELS = 10_000
 
 
 def describe(
-    stored: pd.Series, kind: str, details: Any, *, inferred: bool, context: bool
+    stored: pd.Series,
+    kind: str,
+    details: Any,
+    persons: Persons,
+    *,
+    inferred: bool,
+    context: bool = False,
+    pools: bool = True,
 ) -> Column:
     """Return the column of a type, with the bounds or the date format in `details`.
 
     Args:
         inferred: Whether the type is a guess, which may be narrowed to ordinal.
         context: Whether it is only read, and so need not be able to come back.
+        pools: Whether an inferred column may lose its rare values, or be left out for having few.
     """
     values = dtypes.unwrapped(stored)
     present, storage = values.dropna(), None if values is stored else dtypes.name(stored.dtype)
@@ -28,15 +38,22 @@ def describe(
         present, storage = present.astype(values.cat.categories.dtype), None
     name: Any = values.name
     column = Column(name, kind, dtypes.name(present.dtype), storage=storage)
-    column.gaps = len(present) < len(values)
+    column.gaps, column.inferred = len(present) < len(values), inferred
+    persons, pools = persons.take(values.notna().to_numpy()), pools and inferred
+    if pools and persons.are_few:
+        raise LeftOut("known for fewer than five rows or groups")
     if labelled:
+        present = _pooled(column, present, persons) if pools else present
         _describe_labels(column, present)
     elif kind == "date":
         dates.describe(column, present, details or None)
     else:
-        _describe_numbers(column, values, details, may_be_ordinal=inferred and not context)
+        may_be_ordinal = inferred and not context
+        _describe_numbers(
+            column, values, details, persons, may_be_ordinal=may_be_ordinal, pools=pools
+        )
     if column.gaps and not column.labels:
-        column.usual = float(column.numbers(present).mean())
+        column.usual = float(np.nanmean(column.numbers(present)))
     if not context:
         _check_round_trip(column, present, stored.dtype)
     return column
@@ -46,6 +63,7 @@ def _check_round_trip(column: Column, values: pd.Series, dtype: Any) -> None:
     """Refuse, before any training, a column that a saved model could not write as it came."""
     if not (column.labels or column.levels or column.storage or column.zone):
         return
+    values = values[~np.isnan(column.numbers(values))] if column.pooled else values
     exact = column.labels or (column.levels and values.dtype.kind in "iu")
     examples = values.drop_duplicates() if exact else values.iloc[:1]
     round_trip = column.values(column.numbers(examples))
@@ -57,7 +75,7 @@ def _check_round_trip(column: Column, values: pd.Series, dtype: Any) -> None:
 
 
 def _describe_numbers(
-    column: Column, values: pd.Series, details: Any, *, may_be_ordinal: bool
+    column: Column, values: pd.Series, details: Any, persons: Persons, **options: bool
 ) -> None:
     if column.kind == "ordinal" and pd.to_numeric(values.astype(object), "coerce").isna().all():
         raise ValueError(
@@ -78,17 +96,27 @@ def _describe_numbers(
         column.storage = column.storage or "object"
     elif values.dtype.kind not in "biuf":  # Numbers written as text come back as numbers.
         column.storage = None
-    supports.describe(column, exact, details, may_be_ordinal=may_be_ordinal)
+    supports.describe(column, exact, details, persons, **options)
     if len(column.levels) > MAX_LABELS:
         raise _too_many(column, len(column.levels), MAX_LABELS)
     wide = value_type in ("integer", "decimal") and (
         column.reader or np.abs(exact * 1.0).max() >= 2**53
     )
-    if wide and len(np.unique(column.numbers(present))) < present.nunique():
+    if wide and not column.pooled and len(np.unique(column.numbers(present))) < present.nunique():
         raise ValueError(
             f"The column {values.name!r} has values that differ only past the 16 digits of "
             "float64. Round them, or give the column the type categorical."
         )
+
+
+def _pooled(column: Column, values: pd.Series, persons: Persons) -> pd.Series:
+    """Return the cells whose label enough persons have, and note the share of the others."""
+    codes = values.factorize()[0]
+    common = (persons.holding(codes) >= persons.least)[codes]
+    if not common.any():
+        raise LeftOut("made of labels that fewer than five rows or groups have")
+    column.pooled = float(1 - common.mean())
+    return values[common]
 
 
 def _describe_labels(column: Column, values: pd.Series) -> None:
@@ -106,7 +134,8 @@ def _describe_labels(column: Column, values: pd.Series) -> None:
     column.reader = dtypes.reader_of(labels) if label_dtype == np.dtype(object) else None
     if categorical:
         declared = values.cat.categories  # Unused ones too, unless they could be identifiers.
-        kept = len(declared) <= len(labels) + 10 or isinstance(label_dtype, pd.IntervalDtype)
+        kept = len(declared) <= len(labels) + 10 and not column.pooled
+        kept |= isinstance(label_dtype, pd.IntervalDtype)
         column.categories = list(map(dtypes.plain, declared if kept else labels))
         column.category_dtype = dtypes.name(label_dtype)
 

@@ -1,19 +1,22 @@
 """Working out the types of a DataFrame's columns."""
 
-from collections.abc import Hashable, Mapping
-from contextlib import suppress
-from typing import Any
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from probgen.checks import one_of
-from probgen.data import dtypes, parsing, supports
+from probgen.data import dtypes, identifiers, parsing, supports
 from probgen.data.arrays import column_names
 from probgen.data.columns import KINDS, Column
 from probgen.data.describing import describe
-from probgen.data.identifiers import LeftOut, screen
+from probgen.data.design import read_groups
+from probgen.data.identifiers import LeftOut
 from probgen.data.kinds import infer_kind
+from probgen.data.persons import Persons
 
 MAX_COLUMNS = 50_000
 # What pandas, Arrow and Python raise for a value or a dtype that they cannot convert.
@@ -22,10 +25,16 @@ _UNCONVERTIBLE = (ArithmeticError, NotImplementedError, SyntaxError, TypeError, 
 Types = Mapping[Any, Any] | str | None
 
 
+class _Kind(NamedTuple):
+    name: str
+    details: Any
+    inferred: bool
+
+
 def infer(
-    frame: pd.DataFrame, types: Types, *, plain: bool, context: bool
-) -> tuple[list[Column], dict[str, str]]:
-    """Return the columns to model, and why each other one is left out.
+    frame: pd.DataFrame, types: Types, *, plain: bool, context: bool, groups: Any
+) -> tuple[list[Column], dict[str, str], str | None]:
+    """Return the columns to model, why each other one is left out, and any that gives the groups.
 
     Args:
         types: A type for some columns by name, or one for all that could have it.
@@ -39,36 +48,58 @@ def infer(
         types = {name: types for name, v in frame.items() if labelled or v.dtype.kind in "biuf"}
     names = dict(zip(originals, frame.columns, strict=True))
     given = _by_column({names.get(n, n): kind for n, kind in (types or {}).items()}, list(frame))
-    columns, left_out = [], {}
-    for original, (name, values) in zip(originals, frame.items(), strict=True):
+    kinds, left_out = dict[Any, _Kind](), dict[str, str]()
+    for name, values in frame.items():
         default = "continuous" if plain and values.dtype.kind in "biuf" else None
-        try:
-            columns.append(_column(values, given.get(str(name), default), context))
-            columns[-1].name_reader = _name_reader(original)
-        except LeftOut as reason:
-            left_out[str(name)] = str(reason)
-        except _UNCONVERTIBLE as error:
-            if repr(name) in str(error):
-                raise
-            raise ValueError(
-                f"The column {name!r}, of dtype {values.dtype}, cannot be modelled ({error}). Turn "
-                "it into numbers, text or dates, or give it the type ignore."
-            ) from error
+        with _naming(values, left_out):
+            kinds[name] = _kind(values, given.get(str(name), default), context)
+    guessed = {name: kind.name for name, kind in kinds.items() if kind.inferred}
+    dates = [name for name, kind in kinds.items() if kind.name == "date"]
+    for name in identifiers.keys_of_dates(frame, guessed, dates):
+        left_out[str(name)] = identifiers.IDENTIFIER
+        del kinds[name]
+
+    group = identifiers.choose_groups(frame, left_out) if groups is None else None
+    groups = groups if group is None else frame[group]
+    groups = None if groups is None else read_groups(groups, frame, len(frame))
+    columns, persons = [], kinds and Persons.of(frame[list(kinds)], groups)
+    for original, (name, values) in zip(originals, frame.items(), strict=True):
+        if persons and name in kinds:
+            kind, details, inferred = kinds[name]
+            with _naming(values, left_out):
+                column = describe(
+                    values, kind, details, persons, inferred=inferred, context=context
+                )
+                columns.append(replace(column, name_reader=_name_reader(original)))
     if not columns:
         reasons = "; ".join(f"{name!r} is {reason}" for name, reason in left_out.items())
         raise ValueError(f"No column is left to model: {reasons}. Give one a type.")
     _order_labels(columns, frame.iloc[:: len(frame) // 20_000 + 1])
-    return columns, left_out
+    return columns, left_out, None if group is None else str(group)
 
 
-def integer_column(values: pd.Series) -> Column:
+@contextmanager
+def _naming(values: pd.Series, left_out: dict[str, str]) -> Iterator[None]:
+    """Note a column that is left out, and refuse by name one that cannot be converted."""
+    try:
+        yield
+    except LeftOut as reason:
+        left_out[str(values.name)] = str(reason)
+    except _UNCONVERTIBLE as error:
+        if repr(values.name) in str(error):
+            raise
+        raise ValueError(
+            f"The column {values.name!r}, of dtype {values.dtype}, cannot be modelled ({error}). "
+            "Turn it into numbers, text or dates, or give it the type ignore."
+        ) from error
+
+
+def integer_column(values: pd.Series, persons: Persons) -> Column:
     kind = supports.kind(values.dropna().to_numpy(np.float64))
-    column = describe(values, kind, None, inferred=True, context=False)
-    column.inferred = True
-    return column
+    return describe(values, kind, None, persons, inferred=True, pools=False)
 
 
-def pooled_integer_column(x: np.ndarray) -> Column:
+def common_integer_column(x: np.ndarray) -> Column:
     """Return a type for all the cells of an array. Its bounds are its dtype's, or zero."""
     low, high = np.nanmin(x), np.nanmax(x)
     top = {np.dtype(bool): 1, np.dtype(np.uint8): 255}.get(x.dtype)
@@ -77,7 +108,8 @@ def pooled_integer_column(x: np.ndarray) -> Column:
     # Two neighbours make the grid 1, whatever rows come later.
     ends = [low, high, *((0, 1) if top else (int(low), int(low) + 1))]
     values = pd.Series(np.r_[some, ends].astype(float), name="").astype("Int64")
-    return describe(values, kind, top and (0.0, float(top)), inferred=False, context=False)
+    bounds = top and (0.0, float(top))
+    return describe(values, kind, bounds, Persons.apart(len(values)), inferred=False)
 
 
 def _by_column(types: Mapping[Any, Any], names: list[Any]) -> dict[str, Any]:
@@ -104,7 +136,7 @@ def _name_reader(name: Any) -> str | None:
     return None
 
 
-def _column(stored: pd.Series, given: Any, context: bool) -> Column:
+def _kind(stored: pd.Series, given: Any, context: bool) -> _Kind:
     kind, details = _parse_type(given, stored.name)
     if kind == "ignore":
         raise LeftOut("ignored")
@@ -115,10 +147,8 @@ def _column(stored: pd.Series, given: Any, context: bool) -> Column:
     if mixed and not all(isinstance(value, Hashable) for value in present):
         raise TypeError("it holds lists or other containers")
     if kind is None:
-        screen(present, kind := infer_kind(present), context)
-    column = describe(stored, kind, details, inferred=given is None, context=context)
-    column.inferred = given is None and not context
-    return column
+        identifiers.screen(present, kind := infer_kind(present), context)
+    return _Kind(kind, details, inferred=given is None)
 
 
 def _parse_type(given: Any, name: Any) -> tuple[str | None, Any]:

@@ -1,7 +1,8 @@
 """Values outside a support that was only inferred, such as an age of 101 or a new label.
 
 Such a column's cell is novel with a small chance, whatever the rest of its row. A novel number is
-then Cauchy about the column's centre. So scores stay finite, and draws keep to what was seen.
+then Cauchy about the column's centre. So scores stay finite, and draws keep to what was seen. Where
+rare values were pooled, the chance is their share.
 """
 
 import math
@@ -58,8 +59,9 @@ def log_chance(codec: Codec, novelties: Novelties) -> Tensor:
     )
     number = cauchy + torch.where(steps > 0, steps, 1).log()
     labelled = torch.tensor([bool(column.labels) for column in columns], device=x.device)
-    usual = math.log1p(-CHANCE) * (novelties.inferred & ~x.isnan()).double()
-    return torch.where(novelties.novel, math.log(CHANCE) + number * ~labelled, usual).sum(1)
+    chance = x.new_tensor([max(CHANCE, column.pooled) for column in columns])
+    usual = (-chance).log1p() * (novelties.inferred & ~x.isnan())
+    return torch.where(novelties.novel, chance.log() + number * ~labelled, usual).sum(1)
 
 
 def nearest(codec: Codec, novelties: Novelties) -> Tensor:
@@ -75,14 +77,15 @@ def nearest(codec: Codec, novelties: Novelties) -> Tensor:
 
 
 def warn(codec: Codec, novelties: Novelties, consequence: str) -> None:
-    if novelties.novel.any():
-        assert codec.schema.table is not None
-        row, cell = novelties.novel.nonzero()[0].tolist()
+    assert codec.schema.table is not None
+    unpooled = novelties.novel.new_tensor([not c.pooled for c in codec.schema.table.columns])
+    if (novel := novelties.novel & unpooled).any():
+        row, cell = novel.nonzero()[0].tolist()
         column = codec.schema.table.columns[cell]
         value = "a new label" if column.labels else f"{float(novelties.x[row, cell]):g}"
         kind = column if column.labels or codec.free[cell] else "constant"
         checks.warn(
-            f"{int(novelties.novel.any(1).sum())} of {len(novelties.x)} rows hold a value unlike "
+            f"{int(novel.any(1).sum())} of {len(novelties.x)} rows hold a value unlike "
             f"any in training, and {consequence}. Row {row} has {value} in the column "
             f"{column.name!r}, which is {kind}.",
         )

@@ -18,13 +18,19 @@ RATING_SCALES, RATING_ALPHA = ([1, 2, 3, 4, 5], [1, 2, 3, 4, 5, 6, 7]), 1e-2
 _SENTINEL = re.compile(r"-[7-9]|-?(9+[6-9]|77+|88+)")
 
 
-def is_closed(x: np.ndarray, step: float) -> bool:
-    """Whether values on a grid of this step give evidence that no others occur."""
-    values, counts = np.unique(x, return_counts=True)
+def levels(values: np.ndarray, counts: np.ndarray, step: float, least: int) -> np.ndarray | None:
+    """Return the values to keep, if their counts give evidence that no others occur on the grid.
+
+    A sentinel is kept only with the `least` count. Other values are common, or lie between two.
+    """
     if not step or len(values) > 2 * MAX_MULTIPLE:
-        return False
+        return None
     sentinel = np.array([bool(_SENTINEL.fullmatch(f"{value:.15g}")) for value in values])
-    return any(_is_truncated(values[kept], counts[kept], step) for kept in (~sentinel, slice(None)))
+    if _is_truncated(values, counts, step):
+        return values
+    if _is_truncated(values[~sentinel], counts[~sentinel], step):
+        return values[~sentinel | (counts >= least)]
+    return None
 
 
 def _is_truncated(values: np.ndarray, counts: np.ndarray, step: float) -> bool:

@@ -23,7 +23,7 @@ MAX_TABLE_COLUMNS = 1024
 EVERY_CELL = "every cell"
 
 
-def integer_table(data: Any, *, partial: bool = False) -> Table | None:
+def integer_table(data: Any, groups: Any, *, partial: bool = False) -> Table | None:
     """Return the types of an array of integers, whose values have masses, not densities.
 
     Rows that are too large for a table get one type, for every cell.
@@ -43,7 +43,7 @@ def integer_table(data: Any, *, partial: bool = False) -> Table | None:
     x = x.reshape(len(x), -1)
     if partial or np.isnan(x).all(0).any():
         return Table.of_cells(x, range(x.shape[1]))
-    return Table.of_integers(x)
+    return Table.of_integers(x, groups)
 
 
 def suits_table(shape: Sequence[int]) -> bool:
@@ -86,7 +86,7 @@ class Schema:
             )
         return replace(self, table=table, columns=table.names if table and columns else columns)
 
-    def inferred(self, data: Any, *, plain: bool, partial: bool = False) -> Self:
+    def inferred(self, data: Any, groups: Any, *, plain: bool, partial: bool = False) -> Self:
         """Return it with the data's column types, unless the likelihood gives all cells one.
 
         Args:
@@ -96,12 +96,13 @@ class Schema:
         if self.likelihood.units is not None:
             return self.typed(None, None)
         if (names := column_names(data)) is None:
-            table = None if plain else integer_table(data, partial=partial)
+            table = None if plain else integer_table(data, groups, partial=partial)
             return self.typed(table if table and self._takes(table, None) else None, None)
-        table = Table.infer(data, plain=plain)
+        table = Table.infer(data, plain=plain, groups=groups)
         if table.left_out and data.shape[1:] == self.shape:  # The shape says that they are wanted.
             numeric = {str(name) for name in data.select_dtypes("number")} & set(table.left_out)
-            table = Table.infer(data, dict.fromkeys(numeric, "real"), plain=plain)
+            table = Table.infer(data, dict.fromkeys(numeric, "real"), plain=plain, groups=groups)
+        table.report()
         return self.typed(table, names)
 
     def _takes(self, table: Table, columns: list[str | int] | None) -> bool:
@@ -119,11 +120,17 @@ class Schema:
         return suits_table(self.shape) and not self.likelihood.levels
 
     def read(
-        self, data: Any, what: str = "x", *, convert: bool = True, new_labels: bool = False
+        self,
+        data: Any,
+        what: str = "x",
+        *,
+        convert: bool = True,
+        new_labels: bool = False,
+        whole: bool = False,
     ) -> Tensor:
-        """Return data as a tensor of shape (N, *shape), in its own units."""
+        """Return data as a tensor of shape (N, *shape), in its own units. See `Table.numbers`."""
         if self.table and self.columns and (frame := as_frame(data, self.columns)) is not None:
-            data = self.table.numbers(frame, what, new_labels=new_labels)
+            data = self.table.numbers(frame, what, new_labels=new_labels, whole=whole)
         x = as_tensor(data, what, self.columns, convert=convert)
         if x.ndim == 1 and self.shape == (1,):
             x = x[:, None]

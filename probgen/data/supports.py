@@ -6,6 +6,7 @@ import numpy as np
 
 from probgen.data import ordinals
 from probgen.data.columns import Column
+from probgen.data.persons import MIN_PERSONS, Persons
 
 MAX_DECIMALS = 6
 MAX_SPIKES = 3
@@ -25,11 +26,20 @@ def kind(x: np.ndarray) -> str:
     return "count" if (x == x.round()).all() else "positive"
 
 
-def describe(column: Column, exact: np.ndarray, details: Any, *, may_be_ordinal: bool) -> None:
+def describe(
+    column: Column,
+    exact: np.ndarray,
+    details: Any,
+    persons: Persons,
+    *,
+    may_be_ordinal: bool,
+    pools: bool,
+) -> None:
     """Fill in a numeric column's support from its values.
 
     Args:
         may_be_ordinal: Whether it becomes ordinal if there is evidence that no other values occur.
+        pools: Whether it may then lose the values that few persons have.
     """
     x, precision = exact.astype(np.float64), np.float32 if exact.dtype == np.float32 else np.float64
     _check_magnitude(column, x, precision)
@@ -49,26 +59,35 @@ def describe(column: Column, exact: np.ndarray, details: Any, *, may_be_ordinal:
             column.dtype, column.storage = "float64", None
         return
     if exact.dtype.kind in "iu" and column.kind != "bounded" and _is_far_from_zero(x):
-        column.origin, column.low = int(exact.min()), None
+        column.origin, column.low = grid_centre(exact), None
         x = column.from_origin(exact)
     if x.min() == x.max():
         column.low = column.high = None
         column.kind = "real"
         return
     column.step = _grid(x, precision)
-    if column.kind == "ordinal" or (
-        may_be_ordinal and not column.origin and ordinals.is_closed(x, column.step)
-    ):
-        column.kind, column.levels = "ordinal", np.unique(x).tolist()
+    values, codes = np.unique(x, return_inverse=True)
+    holders, levels = persons.holding(codes), values if column.kind == "ordinal" else None
+    if may_be_ordinal and not column.origin:
+        levels = ordinals.levels(values, holders, column.step, persons.least)
+        others = x != values[holders.argmax()]
+        if persons.take(others).are_few and holders.max() >= persons.least:
+            levels = values[[holders.argmax()]]  # Its mean and spread would give the others away.
+        if levels is not None and len(levels) < len(values) and not pools:
+            levels = None
+    if levels is not None:
+        column.kind, column.levels = "ordinal", levels.tolist()
+        column.pooled = float(1 - np.isin(x, levels).mean())
         column.step, column.low, column.high = column.step or 1.0, None, None
         return
     if column.kind == "positive" and column.step and x.min() > 0:
         column.low = column.step
-    x = x[:: len(x) // MAX_ROWS + 1] if column.step else x
-    column.spikes = _spikes(x, column)
+    some = slice(None, None, len(x) // MAX_ROWS + 1 if column.step else 1)
+    x, persons = x[some], persons.take(some)
+    column.spikes = _spikes(x, persons, column)
     if column.low is not None and column.high is None:
         stretched = x + sum(width * ((x > at) + (x == at) / 2) for at, width in column.spikes)
-        column.bend = _bend(stretched - (column.low - column.step / 2))
+        column.bend = _rounded(_bend(stretched - (column.low - column.step / 2), persons))
 
 
 def common_divisor(integers: np.ndarray) -> float:
@@ -76,6 +95,18 @@ def common_divisor(integers: np.ndarray) -> float:
     distinct = np.unique(integers)
     usable = len(distinct) >= 10 and np.abs(distinct).max() < 2**53
     return float(np.gcd.reduce(distinct.astype(np.int64))) if usable else 1.0
+
+
+def grid_centre(integers: np.ndarray) -> int:
+    """Return the point of their grid that is nearest to their mean."""
+    offsets = integers - (least := integers.min())
+    step = int(common_divisor(offsets))
+    return int(least) + step * round(float(offsets.mean()) / step)
+
+
+def _rounded(scale: float) -> float:
+    """Return the nearest power of two, which says little about the value behind it."""
+    return float(2 ** np.log2(scale).round())
 
 
 def _check_magnitude(column: Column, x: np.ndarray, precision: type[np.floating]) -> None:
@@ -114,36 +145,36 @@ def _grid(x: np.ndarray, precision: type[np.floating]) -> float:
     return approximate_step
 
 
-def _spikes(x: np.ndarray, column: Column) -> list[list[float]]:
+def _spikes(x: np.ndarray, persons: Persons, column: Column) -> list[list[float]]:
     """Return the point masses: values far more common than the rest, each with its code's width."""
-    values, counts = np.unique(x, return_counts=True)
+    values, codes, counts = np.unique(x, return_inverse=True, return_counts=True)
     top = np.argsort(-counts, kind="stable")[: MAX_SPIKES + 1]
     chosen = np.zeros(len(values), bool)
     if len(values) > 10:
         chosen[top] = counts[top] >= max(5, 0.02 * len(x), 5 * int(counts[top[-1]]))
     elif np.ptp(x) > 20 * len(values) * column.step:  # A few values, far apart on their grid.
         chosen[top[:MAX_SPIKES]] = counts[top[:MAX_SPIKES]] >= 5
+    chosen &= persons.holding(codes) >= MIN_PERSONS
     if not column.step:  # An end of the range has no density, so a value there needs a mass.
         chosen |= np.isin(values, [end for end in (column.low, column.high) if end is not None])
     rest = x[~np.isin(x, values[chosen])]
     if len(rest) == 0:
-        return [[float(value), float(np.ptp(x))] for value in values]
-    scale = 2 * np.subtract(*np.quantile(rest, [0.75, 0.25])) or np.ptp(x)
+        return [[float(value), _rounded(np.ptp(x))] for value in values]
+    scale = _rounded(2 * np.subtract(*np.quantile(rest, [0.75, 0.25])) or np.ptp(x))
     widths = scale * np.minimum(counts[chosen] / len(rest), 2)
     return [[float(at), float(width)] for at, width in zip(values[chosen], widths, strict=True)]
 
 
-def _bend(distance: np.ndarray) -> float:
+def _bend(distance: np.ndarray, persons: Persons) -> float:
     """Return the scale of the softplus whose inverse makes these distances most nearly normal."""
+    inner = persons.winsorized(distance)
     if distance.min() >= distance.std():  # The bound is far from the data, so the code is linear.
-        return float(distance.min() / 8)
+        return float(inner.min() / 12)
 
     def log_likelihood(bend: float) -> float:
         log_jacobian = np.log(-np.expm1(-distance / bend))
         return -np.log(np.std(distance + bend * log_jacobian)) - log_jacobian.mean()
 
     return float(
-        max(
-            [*np.quantile(distance, [0.01, 0.1, 0.5, 0.9]), 10 * distance.max()], key=log_likelihood
-        )
+        max([*np.quantile(inner, [0.01, 0.1, 0.5, 0.9]), 16 * inner.max()], key=log_likelihood)
     )

@@ -59,7 +59,7 @@ def _fill(roots: Tensor, precisions: Tensor, law: Components, cells: Cells, draw
         torch.where((real[:, :, None] & real[:, None])[:, None], blocks, eye)
     )
     means, places = law.means.expand(n, -1, -1), columns[:, None].expand(factors.shape[:3])
-    offsets = (cells.middle[:, None] - means) * ~missing[:, None]
+    offsets = (cells.lower[:, None] - means).masked_fill(missing[:, None], 0)
     pulls = torch.einsum("nki,kij->nkj", offsets, precisions).gather(2, places) * real[:, None]
     offsets = offsets.scatter_add(2, places, -pulls[..., None].cholesky_solve(factors)[..., 0])
 
@@ -78,7 +78,7 @@ def _fill(roots: Tensor, precisions: Tensor, law: Components, cells: Cells, draw
         noise = torch.where((component == k)[:, None], own, noise)
     x = x.scatter_add(2, columns[:, None].expand(-1, draws, -1), noise.mT)
     log_weights = log_joint.logsumexp(1, keepdim=True).nan_to_num(-math.inf).expand(-1, draws)
-    return Draws(torch.where(missing[:, None], x, cells.middle[:, None]), log_weights, posterior)
+    return Draws(torch.where(missing[:, None], x, cells.lower[:, None]), log_weights, posterior)
 
 
 def _draw(law: Components, cells: Cells, draws: int) -> Draws:

@@ -20,7 +20,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 _DAMAGE = (safetensors.SafetensorError, json.JSONDecodeError, LookupError, TypeError, RuntimeError)
 PARTIAL = ".probgen-{}.partial"
 PathLike = str | os.PathLike[str]

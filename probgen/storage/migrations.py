@@ -45,4 +45,10 @@ def _to_4(contents: dict[str, Any], tensors: dict[str, Tensor]) -> File:
     return contents, {renamed.get(name, name): v for name, v in tensors.items()}
 
 
-_MIGRATIONS = (_to_2, _to_3, _to_4)
+def _to_5(contents: dict[str, Any], tensors: dict[str, Tensor]) -> File:
+    """No identifier gave the groups, and no value was pooled."""
+    tables = {key: contents[key] for key in ("table", "context_table")}
+    return contents | {key: v and v | {"group": None} for key, v in tables.items()}, tensors
+
+
+_MIGRATIONS = (_to_2, _to_3, _to_4, _to_5)

@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 lazy from scipy.optimize import isotonic_regression
 
+from probgen.data.persons import MIN_PERSONS
 from probgen.maths.likelihoods import LOG_ROOT_2PI
 from probgen.maths.mixture import MIN_VARIANCE, Components
 from probgen.tabular.sample import Sample
 
-# A component of fewer rows is dropped: its mean would put someone's row into the model's file.
-MIN_ROWS = 4.5
+# A component is dropped if it has too few persons, or one has this share of it: its mean would put
+# someone's row into the model's file.
+MAX_SHARE = 0.7
 
 
 def whitening(sample: Sample) -> Tensor:
@@ -165,8 +167,11 @@ class Fitter:
         return kept.mapped(self.colouring, self.centre) if kept else self.gaussian()
 
     def _supported(self, fit: Components, responsibilities: Tensor) -> Components | None:
-        """Return the components that have enough rows, if any has."""
-        rows = fit.weights * len(self.x)
-        if (counts := self.white.counts).max() > 1:  # A heavy row is still one person's.
-            rows = counts.clamp(max=1) @ responsibilities
-        return Components(*(v[kept] for v in fit)) if (kept := rows >= MIN_ROWS).any() else None
+        """Return the components that have enough persons, if any has."""
+        # A heavy row, or a group of many, is still one person's.
+        persons, counts = self.white.persons, self.white.counts
+        shares = responsibilities.new_zeros(int(persons.max()) + 1, len(fit.weights))
+        number = shares.index_add(0, persons, responsibilities).clamp(max=1).sum(0)
+        masses = shares.index_add(0, persons, responsibilities * counts[:, None])
+        kept = (number > MIN_PERSONS - 0.5) & (masses.amax(0) < MAX_SHARE * masses.sum(0))
+        return Components(*(v[kept] for v in fit)) if kept.any() else None

@@ -5,6 +5,8 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from probgen.data.persons import MIN_PERSONS
+
 MIN_THINNED = 20
 
 
@@ -23,6 +25,12 @@ class Sample(NamedTuple):
     def counts(self) -> Tensor:
         """The weights, scaled to add up to the effective sample size (Kish, 1965)."""
         return self.weights * (self.weights.sum() / self.weights.square().sum())
+
+    @property
+    def persons(self) -> Tensor:
+        """Number the groups from 0, or if there are too few to hide among, the rows."""
+        groups, which = self.groups.unique(return_inverse=True)
+        return which if len(groups) >= MIN_PERSONS else torch.arange(len(which), device="cpu")
 
     def mean(self, values: Tensor) -> Tensor:
         """Return the weighted mean of values that have the rows first."""

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 lazy from scipy.special import ndtr
 
+from probgen.data.persons import MIN_PERSONS
 from probgen.maths.warp import interpolate
 from probgen.tabular import mixtures
 from probgen.tabular.sample import Sample
@@ -29,18 +30,20 @@ MIN_SPACING = 1e-3
 # A share of cells is wild if it multiplies a column's spread by this much.
 WILD_SHARE, WILD_RATIO, MIN_DISTINCT = 0.005, 4, 5
 FARTHEST = 1e3  # No standardised cell of a million rows is beyond this.
-# How many standard deviations beyond the others the wildest cell is put, and twice that cell.
+# How many standard deviations beyond the others the wildest possible cell is put, and twice that.
 TAIL, BEYOND = 2, 10
 
 Knots = Tensor  # (2, M): sources and targets.
 _IDENTITY = torch.tensor([[0.0, 1.0], [0.0, 1.0]], dtype=torch.float64, device="cpu")
 
 
-def choose(x: Tensor, deadline: float = math.inf) -> Tensor | None:
+def choose(sample: Sample, deadline: float = math.inf) -> Tensor | None:
     """Return the knots (2, D, M) for standardised rows, or None if no warp is worth having."""
-    dim = x.shape[1]
+    x, dim, persons = sample.x, sample.x.shape[1], sample.persons.numpy()
     blurs = BLURS if dim <= MAX_SEARCHED else BLURS[-1:]
-    candidates = [_candidates(v.numpy(), blurs) for v in x.T if time.monotonic() < deadline]
+    candidates = [
+        _candidates(v.numpy(), persons, blurs) for v in x.T if time.monotonic() < deadline
+    ]
     if len(candidates) < dim:
         return None
     scorer = _WarpScorer(x[: max(2 * dim, min(10_000, 2_000_000 // dim**2))], len(x))
@@ -83,13 +86,17 @@ def _tamed(values: Tensor) -> Knots:
     if len(bulk.unique()) < MIN_DISTINCT or WILD_RATIO * bulk.std() > 1:
         return _IDENTITY
     centre, sd = float(bulk.mean()), float(bulk.std())
-    straight = float((bulk - centre).abs().max()) + sd
+    # No knot may say where one cell lies, so they go by whole sds, and by the size of the table.
+    straight = sd * math.ceil(float((bulk - centre).abs().topk(MIN_PERSONS).values[-1]) / sd + 1.5)
+    # Of a large table these are only some rows, which may lack the cell that set the scale.
+    whole = bool(values.std() > 0.25)
+    wildest = math.sqrt(len(values)) if whole else FARTHEST
     sides = []
     for sign in (-1, 1):
-        # Of a large table these are only some rows, which may lack the cell that set the scale.
-        wildest = float((sign * (values - centre)).max()) if values.std() > 0.25 else FARTHEST
         knots = [[straight, straight / sd]]
-        if wildest > 2 * straight:
+        if wildest > 2 * straight and (
+            not whole or (sign * (values - centre)).max() > 2 * straight
+        ):
             doublings = math.ceil(math.log2(wildest / straight))
             for share in (i / doublings for i in range(1, doublings + 1)):
                 knots.append([straight * (wildest / straight) ** share, knots[0][1] + TAIL * share])
@@ -148,15 +155,20 @@ class _WarpScorer:
         return float(value) - self.knot_cost * knots, log_joint.softmax(1)
 
 
-def _candidates(column: np.ndarray, blurs: tuple[float, ...]) -> list[Knots]:
+def _candidates(column: np.ndarray, persons: np.ndarray, blurs: tuple[float, ...]) -> list[Knots]:
     """Return the column's warp for each blur, or the identity if there is nothing to even out."""
     x = _untied(column)
     n = len(x)
     # Knots may lie evenly among the rows, which finds heaps, or among the values, which finds gaps.
     by_row = np.linspace(0.002 * n, 0.998 * n - 1, min(n // 4, MAX_KNOTS)).round().astype(int)
     by_value = np.searchsorted(x, np.linspace(x[by_row[0]], x[by_row[-1]], len(by_row)))
-    rank = np.union1d(by_row, by_value)
-    sources, chance = x[rank], (rank + 0.5) / n
+    # A knot is the mean of a run of rows. At a gap, there is a run on either side.
+    rank = np.r_[by_row, by_value + MIN_PERSONS // 2, by_value - MIN_PERSONS // 2 - 1]
+    starts, ends = _runs(rank, persons[column.argsort()])
+    if len(starts) < 3:
+        return [_IDENTITY] * len(blurs)
+    rank, sums = (starts + ends - 1) / 2, np.r_[0, x.cumsum()]
+    sources, chance = (sums[ends] - sums[starts]) / (ends - starts), (rank + 0.5) / n
     low, middle, high = np.quantile(x, [0.1, 0.5, 0.9])
     unit, candidates = (high - low) / 2.56, []
     for blur in blurs:
@@ -174,6 +186,20 @@ def _candidates(column: np.ndarray, blurs: tuple[float, ...]) -> list[Knots]:
         usable = len(picked) > 2 and (np.diff(knots) > 0).all()
         candidates.append(_with_tails(knots, middle) if usable else _IDENTITY)
     return candidates
+
+
+def _runs(ranks: np.ndarray, persons: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the starts and ends of the shortest runs of rows, near ranks, with enough persons."""
+    n = len(persons)
+    starts = np.unique((ranks - MIN_PERSONS // 2).clip(0, n - MIN_PERSONS))
+    order = persons.argsort(kind="stable")
+    earlier = np.full(n, -1)  # The same person's row before each.
+    earlier[order[1:]] = np.where(np.diff(persons[order]) == 0, order[:-1], -1)
+    ends, found = starts.copy(), np.zeros_like(starts)
+    while (short := (found < MIN_PERSONS) & (ends < n)).any():
+        found[short] += earlier[ends[short]] < starts[short]
+        ends[short] += 1
+    return starts[found == MIN_PERSONS], ends[found == MIN_PERSONS]
 
 
 def _untied(column: np.ndarray) -> np.ndarray:

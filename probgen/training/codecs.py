@@ -9,7 +9,7 @@ from torch import Tensor
 from probgen.data.codec import Codec
 from probgen.data.codes import LABEL_SHARE
 from probgen.data.context import ContextCodec
-from probgen.data.transforms import Warp, Whitening
+from probgen.data.transforms import Standardization, Warp, Whitening
 from probgen.maths.warp import interpolate
 from probgen.tabular import censored, mixtures, warps
 from probgen.tabular.sample import Sample, shuffle
@@ -55,7 +55,7 @@ def fitted(
         given = contexts.codec.standardizing((c for _, c in source.once() if c is not None), None)
         rows = source.sample(MAX_SCREENED // max(contexts.width, math.prod(codec.shape)) + 1)[1]
         assert rows is not None
-        given = given.replace(warp=Warp(warps.taming(warped_points(given, rows))))
+        given = _tamed(given, rows)
         contexts = contexts.replace(codec=given, columns=source.context_columns or contexts.columns)
     return codec, contexts
 
@@ -77,8 +77,7 @@ def _table_codec(
     """
     sample, context = train.sample(MAX_ROWS)
     others = sample.x[:0] if held is None or held is train else held.gather(MAX_ROWS)[0]
-    tame = _taming(codec, torch.cat([sample.x, others.to(sample.x)]))
-    tamed, free = codec.replace(warp=Warp(tame)), codec.free.cpu()
+    tamed, free = _tamed(codec, torch.cat([sample.x, others.to(sample.x)])), codec.free.cpu()
     if transforms == Transforms.TAMING:
         return tamed
     if (holed := sample.x.isnan().any(1)).any() and not train.chain.takes_boxes:
@@ -92,22 +91,31 @@ def _table_codec(
     # A warp would close up the margins of labels, so it is shown their whole intervals.
     whole = sample.having(warped_points(tamed, sample.x, label_share=1)[:, free])
     rows, others, knots = warped_points(tamed, sample.x), warped_points(tamed, others), None
-    if (chosen := warps.choose(whole.thinned().x, deadline)) is not None:
+    if (chosen := warps.choose(whole.thinned(), deadline)) is not None:
         knots = torch.arange(chosen.shape[-1], device="cpu").double().repeat(2, len(free), 1)
         knots[:, free] = chosen  # A constant column stays at 0.
         rows, others = interpolate(rows, *knots)[0], interpolate(others, *knots)[0]
-    codec = codec.replace(warp=Warp(warps.composed(tame, knots)))
+    tame = None if tamed.warp.is_identity else tamed.warp.knots.cpu()
+    codec = tamed.replace(warp=Warp(warps.composed(tame, knots)))
     if transforms == Transforms.WARP:
         return codec
     return codec.replace(whitening=_whitening(sample.having(rows), others, free))
 
 
-def _taming(codec: Codec, x: Tensor) -> Tensor | None:
-    """Screen all the rows, or of very many, a share with each column's extremes."""
+def _tamed(codec: Codec, x: Tensor) -> Codec:
+    """Draw in wild cells. Of very many rows, it screens a share with each column's extremes."""
     if (stride := 1 + x.numel() // MAX_SCREENED) > 1:
         ends = [x.nan_to_num(-math.inf).argmax(0), x.nan_to_num(math.inf).argmin(0)]
         x = torch.cat([x[::stride], x[torch.cat(ends).unique()]])
-    return warps.taming(warped_points(codec, x))
+    if (knots := warps.taming(points := warped_points(codec, x))) is None:
+        return codec
+    # The mean and the spread of such a column would give its wild cell away.
+    wild, old = (knots[0] != knots[1]).any(1).to(codec.device), codec.standardization
+    centre = interpolate(points.new_zeros(1, len(wild)), *knots.flip(0))[0][0].to(codec.device)
+    shift = torch.where(wild, old.inverse(centre), old.shift)
+    scale = torch.where(wild, 2 ** old.scale.log2().ceil(), old.scale)
+    codec = codec.replace(standardization=Standardization(shift, scale, old.precision))
+    return codec.replace(warp=Warp(warps.taming(warped_points(codec, x))))
 
 
 def _whitening(sample: Sample, held_out: Tensor, free: Tensor) -> Whitening:

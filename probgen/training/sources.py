@@ -19,6 +19,7 @@ from torch.utils.data import (
 )
 
 from probgen.chains.chain import Chain
+from probgen.data import design
 from probgen.data.arrays import (
     PIECE_CELLS,
     check_finite,
@@ -145,25 +146,27 @@ class ArraySource(Source):
     ) -> None:
         super().__init__(chain, transform, what)
         self.columns, self.context_columns = column_names(data), column_names(context)
-        self.x = chain.schema.read(data, what, convert=False).detach()
+        self.x = chain.schema.read(data, what, convert=False, whole=not chain.takes_gaps).detach()
         self.gaps = check_finite(self.x, what, chain.schema.columns or self.columns, gaps=True)
         if transform is None and checked:
             chain.codec.check(self.x, what, training=True)
-        context = chain.contexts.read_rows(context, len(self.x))
+        given, context = context, chain.contexts.read_rows(context, len(self.x))
         self.context = None if context is None else context.detach().to(self.x.device)
         n, codes = len(self.x), chain.codec.codes
-        weights = holdout.read_weights(weights, data, n)
+        weights = design.read_weights(weights, data, n)
+        for table, frame in ((chain.schema.table, data), (chain.contexts.table, given)):
+            groups = table.groups_in(frame) if table and groups is None else groups
 
         def read(places: np.ndarray) -> Rows:
             index = torch.from_numpy(places).to(self.x.device)
             return self.x[index], take(self.context, index)
 
-        original = holdout.originals(read, n, self.x[0].numel(), codes.labelled if codes else None)
+        original = design.originals(read, n, self.x[0].numel(), codes.labelled if codes else None)
         self.weights = np.bincount(original, weights, n)
         self.groups = (
             original
             if groups is None
-            else holdout.merged(holdout.read_groups(groups, data, n), original)
+            else design.merged(design.read_groups(groups, data, n), original)
         )
         self.index = np.flatnonzero(self.weights)
         self.fills: Tensor | None = None
@@ -289,7 +292,7 @@ class LoaderSource(Source):
             return self, None
         n, size = int(self.rows), math.prod(self.chain.shape)
         original = (
-            np.arange(n) if share == 0 or not n else holdout.originals(self._read, n, size, None)
+            np.arange(n) if share == 0 or not n else design.originals(self._read, n, size, None)
         )
         train, held = holdout.split(original, share)
         if len(held) == 0:
@@ -328,12 +331,12 @@ class LoaderSource(Source):
 
 
 def open_source(
-    chain: Chain, data: Any, context: Any, transform: Transform | None, what: str, **design: Any
+    chain: Chain, data: Any, context: Any, transform: Transform | None, what: str, **options: Any
 ) -> Source:
     """Return the source for whatever the user passed, with any `weights` and `groups`."""
     if not isinstance(data, DataLoader):
-        return ArraySource(chain, data, context, transform, what, **design)
-    if any(value is not None for value in design.values()):
+        return ArraySource(chain, data, context, transform, what, **options)
+    if any(value is not None for value in options.values()):
         raise ValueError(
             "weights= and groups= are for rows in memory. Give a DataLoader a "
             "WeightedRandomSampler, or pass rows of other groups as validation=."
