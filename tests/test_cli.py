@@ -125,10 +125,10 @@ def test_given_columns_make_a_conditional_model():
     run("fit in.csv --out model --given Grade --given visits --model vae --steps 2")
     run("sample model -n 3 --given grade=fair --given visits=2 --out drawn.csv")
     assert pd.read_csv("drawn.csv")[["grade", "visits"]].to_numpy().tolist() == [["fair", 2]] * 3
-    run("sample model --given-in in.csv --out drawn.csv")
+    run("sample model --given-in in.csv --out drawn.csv --force")
     assert pd.read_csv("drawn.csv").grade.equals(pd.read_csv("in.csv").grade)
     run("score model drawn.csv")
-    assert "conditional on" in run("sample model --out drawn.csv", code=1)
+    assert "conditional on" in run("sample model --out x.csv", code=1)
     assert "'best'" in run("sample model --given grade=best --given visits=2 --out x.csv", code=1)
     assert "['size']" in run("fit in.csv --out model --given size", code=1)
 

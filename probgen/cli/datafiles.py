@@ -1,18 +1,16 @@
 """The data files of the command line, in and out."""
 
-import csv
 import zipfile
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-lazy import pyarrow.parquet
-lazy from bs4 import UnicodeDammit
-lazy from openpyxl.utils.exceptions import IllegalCharacterError
+import pyarrow as pa
 
-from probgen.cli import cells, images, sheets
-from probgen.cli.sheets import Hints
+from probgen.cli import images
+from probgen.cli.tables import columns, layout, parquet, sheet, text
+from probgen.cli.tables.source import Hints, Source
 from probgen.data import dtypes
 from probgen.data.pictures import tiled
 from probgen.storage import files
@@ -23,8 +21,6 @@ ARRAYS = (".npy", ".npz")
 SUFFIXES = (*TABLES, *ARRAYS, ".png")
 # Of the bytes in a file, once it is unpacked. A .npy file has no limit: it is never read whole.
 MAX_BYTES = {".xlsx": 1 << 31, ".npz": 1 << 33, **dict.fromkeys(TEXT, 1 << 32)}
-MAX_CELLS = 1 << 30  # In a Parquet file.
-EXCEL_ROWS = (1 << 20) - 1
 
 Rows = np.ndarray | pd.DataFrame
 
@@ -32,7 +28,7 @@ Rows = np.ndarray | pd.DataFrame
 class Contents(NamedTuple):
     rows: Rows
     notes: list[str]  # What was tidied, for the user to know.
-    positions: np.ndarray | None = None  # Each row's index in the file, counting empty rows too.
+    source: Source | None = None  # Of a table. The index of `rows` holds positions in its cells.
 
 
 def read(path: Path, hints: Hints) -> Contents:
@@ -42,17 +38,25 @@ def read(path: Path, hints: Hints) -> Contents:
         kinds = ", ".join((*TABLES, *ARRAYS))
         raise ValueError(f"{path} must be a folder of images, or end in {kinds}. Save it as one.")
     try:
-        rows = images.read_folder(path) if path.is_dir() else _read_file(path, suffix, hints, notes)
+        if suffix == ".parquet" or (path.is_dir() and any(path.rglob("*.parquet"))):
+            source, rows = parquet.read(path)
+            return Contents(rows, notes, source)
+        if path.is_dir():
+            return Contents(images.read_folder(path), notes)
+        return _read_file(path, suffix, hints, notes)
     except MemoryError:
         raise
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ValueError(
+            f"Cannot read {path}: line {line} is not {error.encoding}. Pass another --encoding."
+        ) from None
     except Exception as error:  # Each library raises its own kinds for a malformed file.
         reason = " ".join(str(error).split()).rstrip(".") or "it is damaged"
         raise ValueError(f"Cannot read {path}: {reason}.") from None
-    counted = isinstance(rows, pd.DataFrame) and suffix != ".parquet"
-    return Contents(rows, notes, rows.index.to_numpy() if counted else None)  # type: ignore[union-attr]
 
 
-def _read_file(path: Path, suffix: str, hints: Hints, notes: list[str]) -> Rows:
+def _read_file(path: Path, suffix: str, hints: Hints, notes: list[str]) -> Contents:
     size = path.stat().st_size
     if suffix in (".xlsx", ".npz"):
         with zipfile.ZipFile(path) as archive:
@@ -60,30 +64,24 @@ def _read_file(path: Path, suffix: str, hints: Hints, notes: list[str]) -> Rows:
     if size > MAX_BYTES.get(suffix, size):
         raise ValueError(f"it exceeds the limit of {MAX_BYTES[suffix] >> 30} GiB. Use a .npy file")
     if suffix == ".npy":
-        return np.lib.format.open_memmap(path, mode="r")
+        return Contents(np.lib.format.open_memmap(path, mode="r"), notes)
     if suffix == ".npz":
         with np.load(path) as arrays:
             if len(arrays) != 1:
                 raise ValueError(f"it holds the arrays {list(arrays)}. Save the data by itself")
-            return next(iter(arrays.values()))
-    if suffix == ".parquet":
-        metadata = pyarrow.parquet.read_metadata(path)
-        if metadata.num_rows * metadata.num_columns > MAX_CELLS:
-            raise ValueError(f"it exceeds the limit of {MAX_CELLS} cells. Use a .npy file")
-        frame = pd.read_parquet(path)
-        labelled = frame.index.name or not isinstance(frame.index, pd.RangeIndex)
-        return frame.reset_index(allow_duplicates=True) if hints.keep_extra and labelled else frame
+            return Contents(next(iter(arrays.values())), notes)
     if suffix == ".xlsx":
-        with pd.ExcelFile(path, engine="openpyxl") as book:
-            options: dict[str, Any] = {"header": None, "dtype": object, "keep_default_na": False}
-            visible = [sheet.title for sheet in book.book if sheet.sheet_state == "visible"]
-            frames: Any = pd.read_excel(book, visible, **options)
-        name = max(frames, key=lambda name: frames[name].size)
-        if len(frames) > 1:
-            notes.append(f"Read only the largest sheet, {name!r}.")
-        return sheets.read_sheet(frames[name], hints, notes)
-    text = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"]).unicode_markup
-    return sheets.read_text(text or "", hints, notes)
+        source = sheet.read(path, hints, notes)
+    else:
+        source = text.read(path.read_bytes(), hints, notes)
+    layout.check_rows(source, hints)
+    return Contents(columns.typed(source, hints, notes), notes, source)
+
+
+def form_of(path: Path) -> str | None:
+    """Return "text", "sheet" or "parquet" for a table file."""
+    forms = {".xlsx": "sheet", ".parquet": "parquet", **dict.fromkeys(TEXT, "text")}
+    return forms.get(path.suffix.lower())
 
 
 def check_output(path: Path, shape: tuple[int, ...], *, numbers: bool) -> None:
@@ -93,14 +91,18 @@ def check_output(path: Path, shape: tuple[int, ...], *, numbers: bool) -> None:
     if suffix not in suffixes + [".png", ""] * picture:
         others = ", .png for a grid, or nothing for a folder" * picture
         raise ValueError(f"{path} cannot hold these rows. End it in {', '.join(suffixes)}{others}.")
-    if suffix == ".xlsx" and shape[0] > EXCEL_ROWS:
-        raise ValueError(f"A sheet holds {EXCEL_ROWS} rows. Write a .csv or a .parquet file.")
+    if suffix == ".xlsx" and shape[0] > sheet.MAX_ROWS:
+        raise ValueError(f"A sheet holds {sheet.MAX_ROWS} rows. Write a .csv or a .parquet file.")
     if not suffix and path.exists():
         raise ValueError(f"{path} exists already. Name a new folder.")
 
 
-def write(path: Path, rows: Rows) -> None:
-    """Write rows atomically. Images are bytes. A table with no names gets x0, x1, ..."""
+def write(path: Path, rows: Any, like: Source | None = None) -> None:
+    """Write rows atomically. Images are bytes. A table with no names gets x0, x1, ...
+
+    Args:
+        like: The file whose separator or number formats the table keeps.
+    """
     suffix = path.suffix.lower()
     if not suffix:
         return images.write_folder(path, np.asarray(rows))
@@ -112,9 +114,19 @@ def write(path: Path, rows: Rows) -> None:
                 rows.to_numpy(float, na_value=np.nan) if isinstance(rows, pd.DataFrame) else rows
             )
             np.save(file, array) if suffix == ".npy" else np.savez_compressed(file, x=array)
+        elif suffix == ".parquet":
+            parquet.write(file, rows if isinstance(rows, pa.Table) else _table(rows))
+        elif suffix == ".xlsx":
+            sheet.write(file, _table(rows), like.formats if like else {})
         else:
-            named = rows if isinstance(rows, pd.DataFrame) else pd.DataFrame(rows).add_prefix("x")
-            _write_table(file, suffix, named.rename(columns=str))
+            # A .tsv says what its separator is. The others are saved with any.
+            own = like and like.separator and suffix != ".tsv" and like.separator in ",;|"
+            text.write(file, _table(rows), str(like.separator) if like and own else TEXT[suffix])
+
+
+def _table(rows: Rows) -> pd.DataFrame:
+    named = rows if isinstance(rows, pd.DataFrame) else pd.DataFrame(rows).add_prefix("x")
+    return pd.DataFrame({str(name): _ordinary(values) for name, values in named.items()})
 
 
 def _ordinary(values: pd.Series) -> pd.Series:
@@ -123,38 +135,3 @@ def _ordinary(values: pd.Series) -> pd.Series:
     if isinstance(values.dtype, pd.CategoricalDtype):
         return values.cat.rename_categories(dtypes.plain)
     return values.astype("string") if isinstance(values.dtype, pd.IntervalDtype) else values
-
-
-def _write_table(file: BinaryIO, suffix: str, frame: pd.DataFrame) -> None:
-    frame = pd.DataFrame({name: _ordinary(values) for name, values in frame.items()})
-    if suffix == ".parquet":
-        mixed = (name for name, v in frame.items() if "mixed" in pd.api.types.infer_dtype(v))
-        return frame.astype(dict.fromkeys(mixed, "string")).to_parquet(file, index=False)
-    if suffix in TEXT:
-        frame = frame.apply(lambda v: v if v.dtype.kind in "biufM" else v.map(cells.escaped))
-        names = list(map(cells.escaped, frame.columns))
-        # With quotes round all text, a spreadsheet that splits on semicolons finds no formula.
-        risky = any(
-            v.astype(str).str.contains("[;\t]").any()
-            for _, v in frame.items()
-            if v.dtype.kind == "O"
-        )
-        quoting: Any = (
-            csv.QUOTE_NONNUMERIC if risky or any(";" in n for n in names) else csv.QUOTE_MINIMAL
-        )
-        return frame.to_csv(file, sep=TEXT[suffix], index=False, header=names, quoting=quoting)
-
-    def exceeds_excel(values: pd.Series) -> bool:
-        """A sheet has no time zones, and keeps 15 digits."""
-        long = values.dtype.kind in "iu" and bool((values.abs() >= 10**15).any())
-        return long or hasattr(values.dtype, "tz")
-
-    frame = frame.apply(lambda v: v.astype("string") if exceeds_excel(v) else v)
-    try:
-        with pd.ExcelWriter(file, engine="openpyxl") as writer:
-            frame.to_excel(writer, index=False)
-            for cell in (cell for row in writer.book.active.iter_rows() for cell in row):
-                if cell.data_type in ("f", "e"):  # Text taken for a formula or an error.
-                    cell.data_type = "s"
-    except IllegalCharacterError:
-        raise ValueError("A label holds a control character. Write a .csv file instead.") from None

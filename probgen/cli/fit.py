@@ -48,6 +48,7 @@ FAMILIES = {"mixture": "Mixture", "ddpm": "DDPM", "vae": "VAE", "hvae": "Hierarc
     "--checkpoint", type=shared.OUTPUT, help="A folder from which the same command resumes."
 )
 @click.option("--quiet", is_flag=True, help="Show no progress.")
+@shared.force_option
 @shared.reading_options
 @shared.running_options
 def fit(
@@ -61,20 +62,19 @@ def fit(
     likelihood: str | None,
     levels: int | None,
     quiet: bool,
-    header: bool | None,
-    decimal: str | None,
+    force: bool,
     seed: int | None,
     **options: Any,
 ) -> None:
     """Train a model on DATA: a table, an array or a folder of images."""
-    shared.check_output(out, data)
-    _check_model_output(out, options["checkpoint"])
+    shared.check_output(out, data, force=True)
+    _check_model_output(out, options["checkpoint"], force)
     stated = shared.pairs("--type", (text for text in types if "=" in text))
     rows: Any = shared.read(
         data,
-        header,
-        decimal,
         verbatim=frozenset(key(name) for name, kind in stated.items() if kind == "categorical"),
+        ignored=frozenset(key(name) for name, kind in stated.items() if kind == "ignore"),
+        **{name: options.pop(name) for name in shared.READING},
     ).rows
     for argument, option, name in (("weights", "--weights", weights), ("groups", "--group", group)):
         if name is not None:
@@ -87,7 +87,7 @@ def fit(
             n: general[-1] for n in numeric if key(n) not in map(key, [*stated, *given])
         } | stated
     rows, context = _split(rows, given, "--given")
-    likelihood = likelihood or ("discretized" if data.is_dir() else None)
+    likelihood = likelihood or ("discretized" if data.is_dir() and rows.ndim > 2 else None)
     built: dict[str, Any] = {"likelihood": likelihood, "levels": levels, "types": stated or None}
     options = {name: v for name, v in options.items() if v is not None}
     options |= {"progress": not quiet, "seed": seed}
@@ -124,24 +124,27 @@ def _split(rows: Any, named: tuple[str, ...], option: str) -> tuple[Any, Any]:
 def _keep_interrupted(model: Any, out: Path) -> None:
     """An earlier model at that path is worth more than a run that was called off."""
     if model.trained and join().is_rank_zero:
-        kept = out.with_name(f"{out.stem}.interrupted{out.suffix}") if out.exists() else out
+        kept, copies = out, 0
+        while kept.exists():
+            copies += 1
+            kept = out.with_name(f"{out.stem}.interrupted{f'-{copies}' * (copies > 1)}{out.suffix}")
         model.save(kept)
         click.echo(f"Interrupted. Wrote the best model so far to {kept}.", err=True)
 
 
-def _check_model_output(out: Path, checkpoint: Path | None) -> None:
-    """A model may take the place of an earlier model, but never of data."""
+def _check_model_output(out: Path, checkpoint: Path | None, force: bool) -> None:
+    """A model may take the place of an earlier model, and of another file only by force."""
     if out.suffix.lower() in SUFFIXES:
         raise ValueError(
             f"--out is the model's file, but {out} names data. End it in .safetensors."
         )
     if checkpoint is not None and out.resolve() == checkpoint.resolve():
         raise ValueError("--out and --checkpoint are the same path. Give each its own.")
-    if out.exists() and out.stat().st_size:
+    if out.exists() and not force:
         try:
             files.read(out, "model")
         except ValueError:
             raise ValueError(
                 f"{out} exists and is no model that opens, so it would be lost. Choose another "
-                "--out, or delete it first."
+                "--out, or pass --force."
             ) from None

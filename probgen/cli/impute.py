@@ -7,6 +7,8 @@ import click
 lazy import pandas as pd
 
 from probgen.cli import output, shards, shared
+lazy from probgen.cli import datafiles
+lazy from probgen.cli.tables import filling
 
 PASSES = 1000  # Of a row through the networks, roughly, for the choice of a device.
 
@@ -22,6 +24,7 @@ PASSES = 1000  # Of a row through the networks, roughly, for the choice of a dev
     show_default=True,
     help="How many completions, one below the other. A table numbers them in a column .draw.",
 )
+@shared.force_option
 @shared.reading_options
 @shared.running_options
 def impute(
@@ -29,14 +32,17 @@ def impute(
     data: Path,
     out: Path,
     draws: int,
+    force: bool,
     device: str | None,
     seed: int | None,
     **reading: Any,
 ) -> None:
     """Fill the missing cells of DATA with draws given the rest of their row."""
-    shared.check_output(out, model_file, data)
+    shared.check_output(out, model_file, data, force=force)
     model = shared.load(model_file, device)
-    rows, _, positions = shared.read(data, model=model, keep_extra=True, **reading)
+    rows, _, source = shared.read(data, model=model, **reading)
+    if source is not None and not datafiles.form_of(out) and model.schema.columns:
+        rows = rows.drop(columns=source.unused(shared.hints_of(model)["names"]), errors="ignore")
     text = isinstance(rows, pd.DataFrame) and any(kind.kind not in "biuf" for kind in rows.dtypes)
     output.check_format(model, out, (draws * len(rows), *model.shape), text=text)
     context = shared.context_in(model, rows)
@@ -48,15 +54,10 @@ def impute(
 
     by_shard = shards.map_shards(len(rows), seed, work)
     completions = [shards.concat(results) for results in zip(*by_shard, strict=True)]
-    if isinstance(rows, pd.DataFrame):
-        # Empty rows keep their positions.
-        if positions is not None and len(positions) <= positions[-1]:
-            completions = [
-                frame.convert_dtypes().set_axis(positions).reindex(range(positions[-1] + 1))
-                for frame in completions
-            ]
-        numbered: Any = pd.concat(completions, keys=range(draws), names=[".draw"]).reset_index(0)
-        output.write(model, out, numbered if draws > 1 else completions[0])
+    if source is not None and isinstance(rows, pd.DataFrame):
+        table = filling.completed(source, rows, completions, datafiles.form_of(out))
+        datafiles.write(out, table, like=source)
+        click.echo(f"Wrote {len(table)} rows to {out}.")
     else:
         output.write(
             model, out, model.schema.write(shards.concat(completions).reshape(-1, *model.shape))

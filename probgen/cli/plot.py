@@ -23,6 +23,7 @@ FORMATS = (".png", ".svg", ".pdf")
 @click.option("--out", required=True, type=shared.OUTPUT, help="A .png, .svg or .pdf file.")
 @click.option("--column", "columns", multiple=True, help="For samples: a column to show.")
 @click.option("--variable", help="For bands: the site to show.")
+@shared.force_option
 @shared.reading_options
 @shared.running_options
 def plot(
@@ -32,6 +33,7 @@ def plot(
     out: Path,
     columns: tuple[str, ...],
     variable: str | None,
+    force: bool,
     device: str | None,
     seed: int | None,
     **reading: Any,
@@ -47,7 +49,7 @@ def plot(
     bands    a posterior's intervals; in place of MODEL, give its netCDF file
     """
     matplotlib.use("agg")
-    shared.check_output(out, model_file, data)
+    shared.check_output(out, model_file, data, force=force)
     if out.suffix.lower() not in FORMATS:
         raise ValueError(f"{out} must end in {', '.join(FORMATS)}.")
     drawn: Any

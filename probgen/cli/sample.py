@@ -9,9 +9,9 @@ lazy import pandas as pd
 
 from probgen.cli import output, shards, shared
 lazy from probgen.api.base import Family
-lazy from probgen.cli.cells import tidied
+lazy from probgen.cli.tables.columns import typed
+lazy from probgen.cli.tables.source import Hints, Source
 lazy from probgen.data.arrays import select
-lazy from probgen.data.parsing import key
 
 PASSES = 100  # Of a row through the networks, roughly, for the choice of a device.
 
@@ -27,6 +27,7 @@ PASSES = 100  # Of a row through the networks, roughly, for the choice of a devi
 )
 @click.option("--given", multiple=True, metavar="COLUMN=VALUE", help="For a conditional model.")
 @click.option("--given-in", type=shared.FILE, help="Or a table of them: a row is drawn for each.")
+@shared.force_option
 @shared.reading_options
 @shared.running_options
 def sample(
@@ -35,12 +36,13 @@ def sample(
     out: Path,
     given: tuple[str, ...],
     given_in: Path | None,
+    force: bool,
     device: str | None,
     seed: int | None,
     **reading: Any,
 ) -> None:
     """Draw rows from MODEL."""
-    shared.check_output(out, model_file, given_in)
+    shared.check_output(out, model_file, given_in, force=force)
     model = shared.load(model_file, device)
     context = _given(model, given, given_in, reading)
     count = count or (1000 if given_in is None else len(context))
@@ -76,13 +78,8 @@ def _given(model: Family, given: tuple[str, ...], path: Path | None, reading: An
         frame = shared.context_in(model, shared.read(path, model=model, **reading).rows)
     else:
         values = shared.pairs("--given", given)
-        hints, decimal = shared.hints_of(model), reading["decimal"] or "."
-        frame = pd.DataFrame(
-            {
-                k: tidied(pd.Series([v]), decimal, hints["labels"], key(k) in hints["verbatim"], [])
-                for k, v in values.items()
-            }
-        )
+        cells = pd.DataFrame([values], dtype="str")
+        frame = typed(Source(cells), Hints(**reading, **shared.hints_of(model)), [])
         if len(values) > len(names):
             raise ValueError(f"Only {names} can be given. To fix others, use probgen impute.")
     return pd.concat(select(frame, names, "What is given"), axis=1)

@@ -24,23 +24,24 @@ PASSES = 1000  # Of a row through the networks, roughly, for the choice of a dev
 @click.argument("data", type=shared.DATA)
 @click.option("--out", type=shared.OUTPUT, help="A table or array for each row's value and error.")
 @click.option("--samples", type=int, help="Draws or probes per row: fewer is quicker, and noisier.")
+@shared.force_option
 @shared.reading_options
 @shared.running_options
 def score(
     model_file: Path,
     data: Path,
     out: Path | None,
-    header: bool | None,
-    decimal: str | None,
+    force: bool,
     device: str | None,
     samples: int | None,
     seed: int | None,
+    **reading: Any,
 ) -> None:
     """Estimate the log-likelihood of each row of DATA under MODEL."""
     if out is not None:
-        shared.check_output(out, model_file, data)
+        shared.check_output(out, model_file, data, force=force)
     model = shared.load(model_file, device)
-    rows, _, positions = shared.read(data, header, decimal, model)
+    rows, _, source = shared.read(data, model, **reading)
     if out is not None:
         datafiles.check_output(out, (len(rows), 2), numbers=True)
     context = shared.context_in(model, rows)
@@ -69,10 +70,18 @@ def score(
             f"{estimate.doubtful} rows have a Pareto k above 0.7, and may be scored too low."
         )
     if out is not None:
-        table = pd.DataFrame(
-            {"log_likelihood": estimate.value, "stderr": estimate.stderr}, positions
-        )
-        # An empty row gets an empty score, so that the rest line up.
-        datafiles.write(
-            out, table if positions is None else table.reindex(range(positions[-1] + 1))
-        )
+        table = pd.DataFrame({"log_likelihood": estimate.value, "stderr": estimate.stderr})
+        if source is not None and isinstance(rows, pd.DataFrame):
+            # An empty row gets an empty score, so that the rest line up.
+            table = table.set_axis(rows.index).reindex(source.cells.index)
+            if datafiles.form_of(out):
+                used = shared.hints_of(model)["names"] if model.schema.columns else list(rows)
+                table = _beside(source.cells[source.unused(used)], table)
+        datafiles.write(out, table)
+
+
+def _beside(labels: pd.DataFrame, scores: pd.DataFrame) -> pd.DataFrame:
+    """Put a file's own columns before the scores, which give way if their names are taken."""
+    while not scores.columns.intersection(labels.columns).empty:
+        scores = scores.add_prefix(".")
+    return pd.concat([labels, scores], axis=1)

@@ -31,6 +31,13 @@ def _options(*options: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return add
 
 
+def _separator(_context: Any, _option: Any, text: str | None) -> str | None:
+    text = "\t" if text in ("tab", r"\t") else text
+    if text is not None and (len(text) != 1 or text in '"\r\n'):
+        raise click.BadParameter("it must be one character other than a quote, or the word tab.")
+    return text
+
+
 model_argument = click.argument("model_file", metavar="MODEL", type=FILE)
 running_options = _options(
     click.option("--device", help="Such as cpu or cuda. [default: cuda, where that is quicker]"),
@@ -45,7 +52,13 @@ reading_options = _options(
     click.option(
         "--decimal", type=click.Choice([".", ","]), help="The decimal mark, where it is in doubt."
     ),
+    click.option("--sep", callback=_separator, help="What separates cells: a character, or tab."),
+    click.option("--skip", type=click.IntRange(0), help="How many lines stand above the table."),
+    click.option("--encoding", help="Of a text file, such as cp1250 or shift_jis."),
+    click.option("--na", multiple=True, metavar="TEXT", help="Marks a gap, such as -99."),
 )
+READING = ("header", "decimal", "sep", "skip", "encoding", "na")
+force_option = click.option("--force", is_flag=True, help="Replace --out if it exists.")
 
 
 def pairs(option: str, given: Iterable[str]) -> dict[str, str]:
@@ -59,8 +72,8 @@ def pairs(option: str, given: Iterable[str]) -> dict[str, str]:
     return values
 
 
-def check_output(out: Path, *inputs: Path | None) -> None:
-    """Refuse before any work is done an output that cannot be written, or that is an input."""
+def check_output(out: Path, *inputs: Path | None, force: bool) -> None:
+    """Refuse before any work is done an output that cannot be written, or would lose a file."""
     if not join().is_rank_zero:
         return
     check_writable(out)
@@ -69,6 +82,12 @@ def check_output(out: Path, *inputs: Path | None) -> None:
             raise ValueError(f"{out} is also an input, and would be lost. Choose another --out.")
         if out.suffix.lower() in (".png", "") and path.resolve() in out.resolve().parents:
             raise ValueError(f"{out} would be among the images in {path}. Choose another --out.")
+        if out.exists() and path.resolve() in out.resolve().parents:
+            raise ValueError(f"{out} is part of the input {path}. Choose another --out.")
+    if out.is_file() and not force:
+        raise ValueError(
+            f"{out} exists already. Pass --force to replace it, or choose another --out."
+        )
 
 
 def typed_columns(model: Family) -> list[Column]:
@@ -88,21 +107,20 @@ def hints_of(model: Family) -> dict[str, Any]:
     }
 
 
-def read(
-    path: Path,
-    header: bool | None,
-    decimal: str | None,
-    model: Family | None = None,
-    **hints: Any,
-) -> Contents:
+def read(path: Path, model: Family | None = None, **hints: Any) -> Contents:
     """Read a data file, with hints from the model that it is for, and report what was read."""
     if model is not None:
         hints |= hints_of(model)
-    contents = datafiles.read(path, datafiles.Hints(header, decimal, **hints))
+    contents = datafiles.read(path, datafiles.Hints(**hints))
     if join().is_rank_zero:
-        click.echo(
-            "\n".join([f"Read {path}: shape {contents.rows.shape}.", *contents.notes]), err=True
+        n, *shape = contents.rows.shape or (0,)
+        what = (
+            f"{shape[0]} column{'s' * (shape[0] != 1)}"
+            if len(shape) == 1
+            else f"shape {tuple(shape)}"
         )
+        report = f"Read {path}: {n} row{'s' * (n != 1)} of {what}."
+        click.echo("\n".join([report, *contents.notes]), err=True)
     return contents
 
 

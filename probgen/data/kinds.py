@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 
 from probgen.data import parsing, supports
+from probgen.data.numerals import Numerals
 
 _BOOLEAN_LABELS = ({"false", "true"}, {"no", "yes"}, {"n", "y"}, {"f", "t"}, {"0", "1"})
 
@@ -26,12 +27,14 @@ def infer_kind(values: pd.Series) -> str:
     ):
         return "boolean"
     if values.dtype.kind in "iuf":
+        if parsing.are_compact_dates(values):
+            return "date"
         return supports.kind(values.to_numpy(np.float64))
     if value_type != "categorical":
         if parsing.looks_like_dates(values):
             return "date"
-        numeric = pd.to_numeric(distinct.iloc[:1000], errors="coerce").notna()
-        padded = distinct.iloc[:1000].astype(str).str.match(r"0\d").any()  # As postcodes are.
-        if numeric.mean() > 0.6 and not padded and (value_type != "string" or len(distinct) > 10):
+        numeric = Numerals(distinct.astype(str).str.strip()).are_numbers
+        typed = value_type in ("integer", "floating", "decimal", "mixed-integer-float")
+        if typed or (numeric and (value_type != "string" or len(distinct) > 10)):
             return supports.kind(parsing.numbers(values).to_numpy(np.float64))
     return "categorical"

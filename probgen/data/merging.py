@@ -51,12 +51,25 @@ def _cast(drawn: pd.Series, dtype: Any, storage: Any) -> pd.Series | None:
     return None
 
 
+def _as_iso(times: pd.Series, given: pd.Series) -> pd.Series:
+    text = times.astype(str)
+    if given.str.len().max() == len("2024-12-31 23:59"):
+        text = text.str.replace(r"(:\d\d):00$", r"\1", regex=True)
+    if given.str.endswith("Z").any():
+        text = text.str.replace("+00:00", "Z")
+    return text.str.replace(" ", "T") if given.str.contains("T").any() else text
+
+
 def _as_written(times: pd.Series, values: pd.Series, column: Column) -> pd.Series:
     if isinstance(values.dtype, pd.CategoricalDtype):
         values = pd.Series(values.cat.categories)
     if not parsing.holds_dates(values):
         form = parsing.spelling(values, column.spelling)
-        return times.astype(str) if form == "ISO8601" else times.dt.strftime(form)
+        if form == "ISO8601":
+            return _as_iso(times, values.dropna().astype(str).str.strip())
+        zoned = times.dt.tz is None and "%z" in form.lower()
+        text = (times.dt.tz_localize("UTC") if zoned else times).dt.strftime(form)
+        return text.astype(int) if values.dtype.kind in "iuf" else text
     if parsing.holds_days(values):
         return times.dt.date
     zone = parsing.times(values.dropna(), None).dt.tz

@@ -3,11 +3,14 @@
 import re
 import unicodedata
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from pandas.tseries.api import guess_datetime_format
+
+from probgen.data.numerals import BadCell, Numerals
 
 _DATE = re.compile(
     r"\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}([ T].*)?|\d{4}-\d\d|"
@@ -15,6 +18,12 @@ _DATE = re.compile(
     re.IGNORECASE,
 )
 _OFFSET = r":\d\d(?:\.\d+)? ?(?:Z|[+-]\d\d(?::?\d\d)?)$"
+_CLOCK = re.compile(r"[ T]\d{1,2}:\d\d.*")
+_CLOCKS = [
+    f" {clock}{zone}"
+    for clock in ("%H:%M", "%H:%M:%S", "%H:%M:%S.%f", "%I:%M %p", "%I:%M:%S %p", "%I:%M%p")
+    for zone in ("", " %Z")
+]
 _SHORT_YEARS = [f"%{a}{mark}%{b}{mark}%y" for a, b in ("dm", "md", "db") for mark in "/.- "]
 
 
@@ -30,15 +39,18 @@ def numbers(values: pd.Series) -> pd.Series:
     if values.dtype.kind in "biuf":
         return values
     objects = values.astype(object)
+    worded = np.array([isinstance(value, str) for value in objects], bool)
+    if worded.any():
+        text = objects.where(worded).astype("str").str.strip()
+        read = Numerals(text).read()
+        if read.abs().max() < 2**53 and text.dropna().str.fullmatch(r"[-+]?\d+").all():
+            read = read.astype("Int64")
+        objects = objects.mask(worded, read.to_numpy(object))
     parsed = pd.to_numeric(objects, errors="coerce")
     if parsed.hasnans and parsed.abs().max() >= 2**53:  # A gap must not round large integers.
         parsed = pd.to_numeric(objects, errors="coerce", dtype_backend="numpy_nullable")
     if (bad := (parsed.isna() & values.notna()).to_numpy()).any():
-        raise ValueError(
-            f"The column {values.name!r} holds {values[bad].iloc[0]!r} in row {bad.argmax()} "
-            "(counting from 0), which is not a number. Correct it or leave the cell empty, or give "
-            "the column the type categorical."
-        )
+        raise BadCell(values, bad, "which is not a number")
     return parsed
 
 
@@ -58,9 +70,17 @@ def looks_like_dates(text: pd.Series) -> bool:
     return len(shaped) > 0.8 * len(sample) and bool(_guess_formats(pd.Series(shaped[:20])))
 
 
+def are_compact_dates(values: pd.Series) -> bool:
+    """Whether numbers, none missing, are all dates written as 20241231."""
+    if values.min() < 19000101 or values.max() > 21001231 or values.nunique() < 3:
+        return False
+    text = _date_text(values.drop_duplicates())
+    return bool(pd.to_datetime(text, format="%Y%m%d", errors="coerce").notna().all())
+
+
 def spelling(values: pd.Series, likely: str | None = None) -> str:
     """Return the one format in which all of a column's text reads as dates."""
-    text = pd.Series(values.dropna().unique()).astype(str).str.strip()
+    text = _date_text(pd.Series(values.dropna().unique()))
     formats = [likely, *_guess_formats(text)] if likely else _guess_formats(text)
     read = {form: pd.to_datetime(text, format=form, errors="coerce", utc=True) for form in formats}
     complete = [form for form in read if read[form].notna().all()]
@@ -77,6 +97,13 @@ def spelling(values: pd.Series, likely: str | None = None) -> str:
             f"In the column {values.name!r}, {text[read[first] != read[rivals[0]]].iloc[0]!r} may "
             f"have its day or its month first. Give it the type date:{first} or date:{rivals[0]}."
         )
+    ahead = read[first].dt.year > pd.Timestamp.now().year + 1
+    if first != likely and "%y" in first and ahead.any():
+        raise ValueError(
+            f"In the column {values.name!r}, {text[ahead].iloc[0]!r} may lie in either century. "
+            f"Write its years with four digits, or give it the type date:{first} to read 69 to 99 "
+            "as 1969 to 1999, and 00 to 68 as 2000 to 2068."
+        )
     return first
 
 
@@ -91,8 +118,8 @@ def times(values: pd.Series, likely: str | None) -> pd.Series:
         zones = [getattr(value, "tzinfo", None) for value in values]
         aware = np.array([zone is not None for zone in zones])
     else:
-        form, values = spelling(values, likely), values.astype("string").str.strip()
-        aware = values.str.contains(_OFFSET).to_numpy(bool) | ("%z" in form)
+        form, values = spelling(values, likely), _date_text(values)
+        aware = values.str.contains(_OFFSET).to_numpy(bool) | ("%z" in form.lower())
     if aware.any() and not aware.all():
         raise ValueError(
             f"The column {values.name!r} holds {values[aware].iloc[0]}, with a time zone, and "
@@ -104,13 +131,32 @@ def times(values: pd.Series, likely: str | None) -> pd.Series:
     )
 
 
+def _date_text(values: pd.Series) -> pd.Series:
+    text = values.astype(str).str.strip()
+    return text.str.removesuffix(".0") if values.dtype.kind == "f" else text
+
+
 def _guess_formats(text: pd.Series) -> list[str]:
     sample = text.iloc[:: max(1, len(text) // 20)]
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # That a guess went against dayfirst.
-        guesses = [guess_datetime_format(v, first) for first in (False, True) for v in sample]
-    formats = [form for form in guesses if form and not re.match("%Y.%d", form)]
-    if formats and all(form.startswith("%Y-%m-%d") and "%z" not in form for form in formats):
+
+    def guessed(dates: Iterable[str]) -> list[str]:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # That a guess went against dayfirst.
+            guesses = [guess_datetime_format(v, first) for first in (False, True) for v in dates]
+        return [form for form in dict.fromkeys(guesses) if form and not re.match("%Y.?%d", form)]
+
+    def fitting(formats: Iterable[str], dates: pd.Series) -> list[str]:
+        return [
+            f for f in formats if pd.to_datetime(dates, format=f, errors="coerce", utc=True).count()
+        ]
+
+    formats = guessed(sample)
+    iso = bool(formats) and all(form.startswith("%Y-%m-%d") for form in formats)
+    if iso and fitting(["ISO8601"], sample) and not any("%z" in form for form in formats):
         return ["ISO8601"]  # Which lets midnight go without its time.
-    fitting = (f for f in _SHORT_YEARS if pd.to_datetime(sample, format=f, errors="coerce").count())
-    return list(dict.fromkeys(formats or fitting))
+    # pandas guesses no two-digit years, and few times of a twelve-hour clock.
+    days = sample.str.replace(_CLOCK, "", regex=True)
+    clocks = [""] if days.equals(sample) else _CLOCKS
+    stems = guessed(days) or fitting(_SHORT_YEARS, days)
+    formats += fitting((stem + clock for stem in stems for clock in clocks), sample)
+    return list(dict.fromkeys(formats + ["ISO8601"] * iso))

@@ -1,0 +1,1 @@
+"""Table files: finding their cells, reading their columns, and writing them back."""
