@@ -69,7 +69,7 @@ class Numerals:
 
     def __init__(self, text: pd.Series) -> None:
         self.text, self.decimal = text, "."
-        self._floats = None  # Set if all are in Python's own notation, which is quick to read.
+        self._floats: Any = None  # Set if all are in Python's own notation, which is quick to read.
         with suppress(pa.ArrowInvalid):
             self._floats = pc.cast(pa.array(text, pa.large_string()), pa.float64())
 
@@ -125,7 +125,7 @@ class Numerals:
         percent = self._percentages(floats.to_numpy(zero_copy_only=False))
         if not percent.any():
             return self._series(plain, floats)
-        numbers = self._series(plain, floats).astype(float)
+        numbers: Any = self._series(plain, floats).astype(float)
         # 7e-2 is the number that 0.07 is read as, and 7 * 0.01 is not.
         numbers[percent] = [float(Decimal(v).scaleb(-2)) for v in plain[percent]]
         return numbers

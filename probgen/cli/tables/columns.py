@@ -42,7 +42,7 @@ def typed(source: Source, hints: Hints, notes: list[str]) -> pd.DataFrame:
         notes.append("Took the first column, which has no name, for row labels.")
         cells = cells.drop(columns="")
     unread = set(source.unused(hints.names) if hints.names else ())
-    unread |= {name for name in cells if key(name) in hints.ignored}
+    unread |= {name for name in cells.columns if key(name) in hints.ignored}
     columns = {n: _Column(v, hints) for n, v in cells.items() if n not in unread}
     shown = {mark for c in columns.values() if c.numeric for mark in c.numerals.shown}
     usual = conventions(shown, hints.decimal, source.separator == ";")
@@ -126,8 +126,8 @@ class _Column:
         if len(self.own):
             text = text.fillna(self.own.astype(str))
         codes, distinct = text.factorize()
-        labels = pd.Series(
-            [" ".join(normalize("NFC", v).split()) for v in distinct.tolist()], dtype="str"
+        labels: Any = pd.Series(
+            [" ".join(normalize("NFC", str(v)).split()) for v in distinct.tolist()], dtype="str"
         )
         if not self.verbatim and len(labels) and labels.str.lower().isin(["true", "false"]).all():
             labels = (labels.str.lower() == "true").astype("boolean" if text.hasnans else bool)

@@ -48,7 +48,7 @@ class Source:
     def unused(self, names: Sequence[str]) -> list[str]:
         """Return the names of the columns other than these."""
         keys = set(map(key, names))
-        return [name for name in self.cells if key(name) not in keys]
+        return [name for name in self.cells.columns if key(name) not in keys]
 
 
 class ErrorValue(str):
