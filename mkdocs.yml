@@ -37,6 +37,7 @@ nav:
   - command-line.md
   - plots.md
   - files.md
+  - privacy.md
   - testing.md
   - diffusers.md
   - benchmarks.md

@@ -103,3 +103,13 @@ def test_bfloat16_moves_samples_by_less_than_a_hundredth_of_their_range(tmp_path
     model = probgen.from_diffusers(tmp_path)
     coarse, exact = (model.sample(4, steps=10, seed=0, bfloat16=flag) for flag in (True, False))
     assert (coarse - exact).abs().mean() < 2.55
+
+
+def test_a_parts_own_folder_comes_before_stale_files_at_the_top(tmp_path):
+    unet, scheduler = checkpoint(tmp_path / "both")
+    checkpoint(tmp_path / "stale", beta_end=0.2)
+    for file in (tmp_path / "stale").glob("*/*"):
+        shutil.copy(file, tmp_path / "both")
+    model = probgen.from_diffusers(tmp_path / "both")
+    assert torch.equal(model.network.unet.conv_in.weight, unet.conv_in.weight)
+    assert torch.allclose(model.schedule.betas.float(), scheduler.betas)

@@ -43,6 +43,8 @@ def numbers_in(header):
 
 def knots(model):
     """Return where the warps bend, in the data's units."""
+    if model.codec.warp.is_identity:
+        return np.empty((0, *model.shape))
     return model.codec.decode(model.codec.warp.knots[1].T, draws=False).numpy()
 
 
@@ -101,7 +103,7 @@ def test_the_header_and_the_knots_do_not_follow_the_top_value(column, tmp_path):
 
 
 def test_no_knot_is_a_rows_value():
-    x = np.random.default_rng(0).lognormal(size=(500, 2))
+    x = np.random.default_rng(0).lognormal(size=(2000, 6))
     found = knots(probgen.Mixture.from_data(x))
     assert len(found) > 4
     assert np.abs(found[:, None] - x).min() > 1e-7

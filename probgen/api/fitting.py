@@ -19,6 +19,7 @@ from probgen.data.arrays import column_names
 from probgen.maths.precision import own_precision
 from probgen.runtime.devices import choose_device, moved
 from probgen.runtime.distributed import ProcessGroup, join
+from probgen.runtime.signals import interruptible
 from probgen.seeding import check_seed, seeded
 from probgen.storage.files import PathLike
 from probgen.training import by_em, codecs, loop
@@ -42,6 +43,7 @@ from probgen.training.step import Step
 USUAL_STEPS = 5000  # To convergence, as far as the choice of a device goes.
 
 
+@interruptible()
 def fit(
     model: Family,
     data: Any,

@@ -1,6 +1,7 @@
 """Turning a pixel-space checkpoint of the diffusers library into a DDPM."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 from probgen.api.ddpm import DDPM
@@ -58,29 +59,34 @@ def from_diffusers(checkpoint: PathLike) -> DDPM:
             "and its scheduler. A latent diffusion gives no likelihood for the pixels."
         )
     settings, _ = _config(diffusers.DDPMScheduler, name, "scheduler", SCHEDULER)
-    _, folder = _config(diffusers.UNet2DModel, name, "unet", UNET)
+    _, (place, folder) = _config(diffusers.UNet2DModel, name, "unet", UNET)
     scheduler = diffusers.DDPMScheduler.from_config(settings)
     options = {"subfolder": folder, "use_safetensors": True, "low_cpu_mem_usage": False}
     with seeded(0):  # It draws first weights, only to replace them.
-        unet = diffusers.UNet2DModel.from_pretrained(name, **options)
+        unet = diffusers.UNet2DModel.from_pretrained(place, **options)
     model = DDPM(**_options(name, scheduler, unet.config), seed=0)
     model.get_submodule("network.unet").load_state_dict(unet.state_dict())
     return model.eval()
 
 
-def _config(kind: Any, name: str, folder: str, allowed: dict[str, Any]) -> tuple[Any, str | None]:
-    """Read a part's settings, from its own folder or from the top, and say which."""
+def _config(
+    kind: Any, name: str, folder: str, allowed: dict[str, Any]
+) -> tuple[Any, tuple[str, str | None]]:
+    """Read a part's settings, from its own folder or else from the top, and say where they were."""
+    # Given a subfolder on disk, diffusers would still prefer any settings at the top.
+    own = Path(name, folder)
+    place: tuple[str, str | None] = (str(own), None) if own.is_dir() else (name, folder)
     try:
-        config, subfolder = kind.load_config(name, subfolder=folder), folder
+        config = kind.load_config(place[0], subfolder=place[1])
     except OSError:
-        config, subfolder = kind.load_config(name), None
+        config, place = kind.load_config(name), (name, None)
     for key, values in allowed.items():
         if config.get(key, values[0]) not in values:
             raise ValueError(
                 f"The {folder} of {name} has {key}={config[key]!r}, which probgen does not "
                 f"implement. It takes {', '.join(map(repr, values))}."
             )
-    return config, subfolder
+    return config, place
 
 
 def _options(name: str, scheduler: Any, unet: Any) -> dict[str, Any]:

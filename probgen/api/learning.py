@@ -24,6 +24,7 @@ from probgen.checks import positive
 from probgen.data.design import read_weights
 from probgen.runtime.chunks import take
 from probgen.runtime.devices import choose_device
+from probgen.runtime.signals import interruptible
 from probgen.seeding import seeded
 from probgen.tabular.sample import Sample, shuffle
 from probgen.training import by_em
@@ -50,6 +51,7 @@ class Candidate(NamedTuple):
     note: str = ""
 
 
+@interruptible()
 def learn(
     data: Any,
     context: Any = None,

@@ -7,13 +7,14 @@ import click
 
 import probgen
 from probgen.cli import fit, impute, info, plot, sample, score
+from probgen.runtime.signals import interruptible
 
 
 class _Commands(click.Group):
     """Prints refusals and warnings as plain messages."""
 
     def invoke(self, ctx: click.Context) -> Any:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), interruptible():
             warnings.showwarning = lambda text, *_, **__: click.echo(f"Warning: {text}", err=True)
             try:
                 return super().invoke(ctx)

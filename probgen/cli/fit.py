@@ -98,7 +98,7 @@ def fit(
             raise KeyboardInterrupt
     else:
         kind = getattr(probgen, FAMILIES[family or "ddpm"])
-        model = kind.from_data(rows, context, **built, seed=seed)
+        model = kind.from_data(rows, context, **built, groups=options.get("groups"), seed=seed)
         try:
             probgen.fit(model, rows, context, **options)
         except KeyboardInterrupt:

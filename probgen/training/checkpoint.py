@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from probgen.chains.chain import Chain
+from probgen.checks import warn
 from probgen.runtime.distributed import ProcessGroup
 from probgen.storage import files
 from probgen.training.history import History
@@ -150,7 +151,10 @@ class Checkpoint:
             "bfloat16": run.objective.bfloat16,
         }
         tensors = {f"{key}.{name}": v for key, group in groups.items() for name, v in group.items()}
-        files.write(self.path, "checkpoint", contents, tensors)
+        try:
+            files.write(self.path, "checkpoint", contents, tensors)
+        except OSError as error:  # The run is worth more than its checkpoint.
+            warn(f"{error}. The fit goes on, and any earlier checkpoint is whole.")
         now = time.monotonic()
         self.due = now + max(SECONDS_BETWEEN, (now - start) / MAX_TIME_SHARE)
 
