@@ -23,15 +23,15 @@ class Persons(NamedTuple):
     def of(cls, frame: pd.DataFrame, groups: np.ndarray | None = None) -> Self:
         """Find copies by these columns. Groups are numbered, and count if there are enough."""
         numeric = [values.dtype.kind in "biuf" for _, values in frame.items()]
-        x = torch.empty(frame.shape, dtype=torch.float64, device="cpu")
+        x = np.empty(frame.shape)
         for j, (_, values) in enumerate(frame.items()):
             numbers = (
                 values.to_numpy(float, na_value=np.nan) if numeric[j] else values.factorize()[0] + 1
             )
-            x[:, j] = torch.tensor(numbers, device="cpu")
+            x[:, j] = numbers
 
         def read(places: np.ndarray) -> tuple[Tensor, None]:
-            return x[places], None
+            return torch.from_numpy(x[places]), None
 
         ids = design.originals(read, len(x), x.shape[1], ~torch.tensor(numeric, device="cpu"))
         if groups is not None and len(np.unique(groups)) >= MIN_PERSONS:
