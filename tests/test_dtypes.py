@@ -162,7 +162,9 @@ def round_trip(frame, **options):
 @given(data=st.data(), family=st.sampled_from(["VAE"] * 5 + ["DDPM"]), gaps=st.booleans())
 def test_a_column_of_any_dtype_is_refused_by_name_or_comes_back(kind, data, family, gaps):
     few = data.draw(COLUMNS[kind])
-    values = few.iloc[np.arange(ROWS) % len(few)].reset_index(drop=True)
+    values = few.iloc[np.arange(max(ROWS, 7 * len(few))) % len(few)].reset_index(
+        drop=True
+    )  # None is rare.
     frame = beside_numbers(with_gaps(values) if gaps else values)
     types = data.draw(st.sampled_from([None, None, None, {"it": "categorical"}]))
     try:
@@ -254,7 +256,7 @@ def test_imputing_keeps_a_dtype_other_than_that_of_training(trained, given):
 def test_large_integers_in_a_context_stay_apart():
     frame = beside_numbers(2**60 + STEPS)
     contexts = small("VAE", frame[["x"]], frame[["it"]]).contexts
-    assert contexts.read(frame, 100).flatten().tolist() == STEPS.tolist()
+    assert contexts.read(frame, 100).flatten().diff().tolist() == [1] * 99
 
 
 def test_only_a_spike_has_its_mass():

@@ -216,5 +216,8 @@ def test_a_migration_changes_nothing_that_it_is_given_and_loses_nothing(path):
     before = files.digest(json.dumps(contents), tensors)
     new_contents, new_tensors = migrations.migrated(contents, tensors)
     assert files.digest(json.dumps(contents), tensors) == before
-    assert new_contents | contents == new_contents
+    for key, before in contents.items():
+        assert new_contents[key] == (
+            before | {"group": None} if "table" in key and before else before
+        )
     assert set(map(id, tensors.values())) <= set(map(id, new_tensors.values()))

@@ -206,7 +206,8 @@ def test_a_column_may_be_the_sum_of_two_others(family):
 @pytest.mark.parametrize(("n", "events"), [(100, 2), (400, 2), (400, 4), (400, 12)])
 def test_a_rare_label_keeps_its_rate(n, events):
     frame = pd.DataFrame(torch.randn(n, 2).numpy()).assign(event=np.arange(n) < events)
-    assert fitted(frame).sample(100_000).event.mean() == pytest.approx(events / n, rel=0.3)
+    model = fitted(frame, built={"types": {"event": "boolean"}})  # Or it would be pooled.
+    assert model.sample(100_000).event.mean() == pytest.approx(events / n, rel=0.3)
 
 
 def ages(n=300):

@@ -171,7 +171,7 @@ def test_dates_read_alike_however_they_are_written(days):
         pd.date_range("2020-01-01", periods=30).date,
         pd.date_range("2020-01-31", periods=30, freq="ME"),
         pd.date_range("2020-01-06", periods=30, freq="7D"),
-        [1.25] * 29 + [3.5],
+        [1.25] * 25 + [3.5] * 5,
         pd.array([1, None, 250] * 10, "UInt8"),
         pd.array([True, None, False] * 10, "boolean"),
         np.linspace(0.5, 15, 30, dtype=np.float32),
@@ -225,7 +225,7 @@ def test_years_and_words_that_only_look_personal_are_no_identifiers():
     )
     names = ["surname", "firstName", "NAME", "Customer No", "phonenumber", "nameFirst", "user_2"]
     private = dict.fromkeys(names, frame.tournament) | {"row": np.arange(120)}
-    assert Table.infer(frame.assign(**private)).names == list(frame)
+    assert Table.infer(frame.assign(**private), groups=frame.year).names == list(frame)
     assert Table.infer(pd.DataFrame({"year": range(1960, 2020)})).names == ["year"]
 
 
@@ -298,7 +298,8 @@ def test_open_sets_of_values_are_not_taken_for_ordinal(n):
     columns += [np.resize(rng.normal(70, 10, 5).round(1), n), np.resize([2019, 2020, 2021], n)]
     table = Table.infer(pd.DataFrame(dict(enumerate(columns))))
     # The test of closure has a level, so a column may pass by chance: one in a hundred at most.
-    assert sum(column.kind == "ordinal" for column in table.columns) <= len(columns) / 100
+    # A single level is a constant whose few exceptions are pooled.
+    assert sum(len(column.levels) > 1 for column in table.columns) <= len(columns) / 100
 
 
 def test_a_model_built_from_a_shape_keeps_every_column():

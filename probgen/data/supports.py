@@ -70,9 +70,12 @@ def describe(
     holders, levels = persons.holding(codes), values if column.kind == "ordinal" else None
     if may_be_ordinal and not column.origin:
         levels = ordinals.levels(values, holders, column.step, persons.least)
-        others = x != values[holders.argmax()]
-        if persons.take(others).are_few and holders.max() >= persons.least:
-            levels = values[[holders.argmax()]]  # Its mean and spread would give the others away.
+        # The mean and the spread of a nearly constant column would give its other values away.
+        # A step or two from the usual value, as in a rare count, there is nothing to give.
+        usual = values[holders.argmax()]
+        telling = np.abs(values - usual).max() > 3 * column.step
+        if telling and holders.max() >= persons.least and persons.take(x != usual).are_few:
+            levels = np.array([usual])
         if levels is not None and len(levels) < len(values) and not pools:
             levels = None
     if levels is not None:

@@ -87,7 +87,8 @@ def _tamed(values: Tensor) -> Knots:
         return _IDENTITY
     centre, sd = float(bulk.mean()), float(bulk.std())
     # No knot may say where one cell lies, so they go by whole sds, and by the size of the table.
-    straight = sd * math.ceil(float((bulk - centre).abs().topk(MIN_PERSONS).values[-1]) / sd + 1.5)
+    edge = float((bulk - centre).abs().topk(MIN_PERSONS).values[-1])
+    straight = sd * max(3, math.ceil(edge / sd + 1))
     # Of a large table these are only some rows, which may lack the cell that set the scale.
     whole = bool(values.std() > 0.25)
     wildest = math.sqrt(len(values)) if whole else FARTHEST
