@@ -153,6 +153,7 @@ def test_an_identifier_is_known_by_its_values_and_gives_the_groups(values):
     [
         ["New York", "Boston", "Los Angeles", "Chicago", "San Diego", "Miami", "Dallas", "Reno"],
         [f"{i}0000-{i}9999" for i in range(1, 10)],
+        [f"{year}/{year + 1}" for year in range(2005, 2020)],
         [f"grade {i}" for i in range(25)],
         [f"0{i}" for i in range(1001, 1013)],
         np.arange(1, 31) * 2500 + 100_000,

@@ -16,6 +16,8 @@ MIN_GROUPS = 10  # To hold some out.
 _PARTICLE = r"(?:v[ao]n|de[nrl]?|d[aiou]|dos|l[ae]|bin|ibn|al|el)"
 _WORD = r"[^\W\d_]+(?:['\N{RIGHT SINGLE QUOTATION MARK}.-][^\W\d_]+)*\.?"
 _FULL_NAME = re.compile(rf"{_WORD}(?:(?:, ?| ){_WORD}){{1,3}}")
+# Long numbers that name no one: round ones, intervals, fractions, times, dates and seasons.
+_MEASURES = r"000\b|999\b|^[(\[].*, |^-?\d+\.\d+$|\d:\d|^\d{4}-\d\d-\d\d|^(?:19|20)\d\d\D"
 _MAIL = r"\S+@\S+\.\w+"
 _ID = re.compile(r"(^|[\W_])(?i:id|uuid|guid|ssn)$|[a-z](Id|ID)$")
 _NUMBER = "(id|no|nr|num|number|code|key|ref|account)"
@@ -67,8 +69,7 @@ def _is_full_name(text: str) -> bool:
 def _are_personal(labels: pd.Series) -> bool:
     """Whether they are full names, or codes as long as account and telephone numbers are."""
     some = labels.iloc[:1000].astype(object).str.strip()
-    # Ranges and amounts, as in "10000-19999", have their digits in two numbers or round ones.
-    codes = (some.str.count(r"\d") >= 6) & ~some.str.contains(r"000\b|999\b|^[(\[].*, ")
+    codes = (some.str.count(r"\d") >= 6) & ~some.str.contains(_MEASURES)
     return len(some) >= MIN_VALUES and max(codes.mean(), some.map(_is_full_name).mean()) >= MOST
 
 
