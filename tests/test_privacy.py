@@ -138,6 +138,11 @@ def test_a_column_that_hardly_anyone_departs_from_or_has_is_not_given_away(tmp_p
         NAMES[:12],
         pd.Categorical(NAMES[:12]),
         np.array([name.upper() for name in NAMES[:30]]),
+        np.array([f"{name} de la Cruz" for name in NAMES[:25] if "de " not in name]),
+        np.array(
+            [f"{a}.{b}" for a in ("anna", "bo", "gus") for b in ("kim", "mori", "park", "roy")]
+        ),
+        np.array([f"DE89 3704 0044 {i * 379 + 1000} 5678 00" for i in range(20)]),
         np.array([f"user{i}x" for i in range(100)]),
         np.array([f"AC-{i * 7919 % 900_000 + 100_001}" for i in range(20)]),
         np.random.default_rng(0).integers(10**7, 10**8, 100),
@@ -164,6 +169,18 @@ def test_ordinary_labels_and_amounts_are_kept(values):
     assert Table.infer(frame).names == list(frame)
 
 
+def test_numbers_are_known_by_a_name_that_only_a_key_has():
+    who, long = np.arange(600) // 24, np.random.default_rng(0).integers(10**9, 10**10, 600)
+    table = Table.infer(staff().assign(patient=who, patients=who, acct=long, revenue=long))
+    assert (list(table.left_out), table.group) == (["patient", "acct"], "patient")
+
+
+def test_dates_on_a_timetable_give_no_groups():
+    for every in ("D", "W", "ME", "YS", "B"):
+        days = pd.date_range("1950-01-01", periods=60, freq=every).repeat(10)
+        assert Table.infer(staff().assign(day=days)).group is None
+
+
 def visits(key):
     rng, who = np.random.default_rng(0), np.arange(480) // 8
     born = pd.Timestamp("1940-01-01") + pd.to_timedelta(rng.integers(22_000, size=60), "D")
@@ -172,7 +189,11 @@ def visits(key):
     return frame.assign(pulse=rng.normal(70, 9, 480), v=key(who))
 
 
-@pytest.mark.parametrize("key", [NAMES.__getitem__, lambda who: who + 1], ids=["name", "number"])
+@pytest.mark.parametrize(
+    "key",
+    [NAMES.__getitem__, lambda who: who + 1, lambda who: 7 * who + 1003, lambda _: 1],
+    ids=["name", "number", "sparse number", "none"],
+)
 def test_repeated_visits_give_no_birthday_or_diagnosis_away(key, tmp_path):
     frame = visits(key)
     header, model = stored(probgen.learn(frame, progress=False), tmp_path)

@@ -1,6 +1,8 @@
 """Given cells are never touched, every row is counted, and no file is lost."""
 
 import csv
+import json
+import re
 from datetime import date, datetime
 from decimal import Decimal
 
@@ -206,3 +208,32 @@ def test_a_parquet_folder_is_one_table(tmp_path):
 def test_too_many_columns_are_refused(read):
     with pytest.raises(ValueError, match="50001 columns"):
         read(("1," * 50_000 + "1\n") * 3)
+
+
+def test_lists_come_through_whole_and_an_empty_row_has_no_score(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    ids, x = [[2**60 + 1, None, *range(1200)]] * 30, [None, *(i / 10 for i in range(29))]
+    pq.write_table(before := pa.table({"ids": ids, "x": pa.array(x, pa.float32())}), "in.parquet")
+    run("fit in.parquet --out m --model mixture --type ids=ignore")
+    run("impute m in.parquet --out out.csv")
+    assert [*map(json.loads, pd.read_csv("out.csv").ids)] == ids
+    run("impute m in.parquet --out out.xlsx")
+    assert pd.read_excel("out.xlsx").x[1:].tolist() == x[1:]
+    printed = run("score m in.parquet --out scores.parquet")
+    assert pq.read_table("scores.parquet")["ids"].to_pylist() == before["ids"].to_pylist()
+    scores = pd.read_parquet("scores.parquet").log_likelihood
+    assert scores.isna().tolist() == [True] + [False] * 29
+    assert float(re.search(r"(\S+) nats", printed)[1]) == pytest.approx(scores.mean(), abs=1e-4)
+
+
+def test_a_doubtful_date_is_refused_with_its_line(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "in.csv").write_text("day,x\n01/01/2020,1\n\n02/03/2020,2\n")
+    assert re.search("Line 4 of in.csv: .*date:%", run("fit in.csv --out m", code=1))
+
+
+def test_a_sheet_that_is_too_wide_is_refused_both_ways(tmp_path):
+    with pytest.raises(ValueError, match="16384 columns"):
+        datafiles.write(tmp_path / "out.xlsx", pd.DataFrame([range(16_385)]))
+    with pytest.raises(ValueError, match="a sheet holds 16384"):
+        sheet_of(tmp_path / "in.xlsx", [range(16_385)] * 2)

@@ -55,9 +55,9 @@ def contests(args):
                     (f"fit {n}.csv --model {family} --steps 200 --out model", n)
                     for n in (100_000, 1_000_000)
                 ),
-                ("sample model -n 100000 --out drawn.csv", 1000),
+                ("sample model -n 100000 --out drawn.csv --force", 1000),
                 ("score model 1000.csv", 1000),
-                ("impute model 1000.csv --out filled.csv", 1000),
+                ("impute model 1000.csv --out filled.csv --force", 1000),
             ]
             for line, n in lines:
                 rows = 100_000 if "sample" in line else n

@@ -1,5 +1,6 @@
 """The data files of the command line, in and out."""
 
+import json
 import zipfile
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -115,7 +116,7 @@ def write(path: Path, rows: Any, like: Source | None = None) -> None:
             )
             np.save(file, array) if suffix == ".npy" else np.savez_compressed(file, x=array)
         elif suffix == ".parquet":
-            parquet.write(file, rows if isinstance(rows, pa.Table) else _table(rows))
+            parquet.write(file, rows if isinstance(rows, pa.Table) else _table(rows, nests=True))
         elif suffix == ".xlsx":
             sheet.write(file, _table(rows), like.formats if like else {})
         else:
@@ -124,13 +125,23 @@ def write(path: Path, rows: Any, like: Source | None = None) -> None:
             text.write(file, _table(rows), str(like.separator) if like and own else TEXT[suffix])
 
 
-def _table(rows: Rows) -> pd.DataFrame:
+def _table(rows: Rows, *, nests: bool = False) -> pd.DataFrame:
     named = rows if isinstance(rows, pd.DataFrame) else pd.DataFrame(rows).add_prefix("x")
-    return pd.DataFrame({str(name): _ordinary(values) for name, values in named.items()})
+    return pd.DataFrame({str(name): _ordinary(values, nests) for name, values in named.items()})
 
 
-def _ordinary(values: pd.Series) -> pd.Series:
-    """Return a column in a dtype that every format takes. Intervals and such become text."""
+def _ordinary(values: pd.Series, nests: bool) -> pd.Series:
+    """Return a column in a dtype that every format takes. Intervals and such become text.
+
+    Args:
+        nests: Whether the format holds lists and structs, which otherwise become JSON.
+    """
+    if isinstance(values.dtype, pd.ArrowDtype) and pa.types.is_nested(values.dtype.pyarrow_dtype):
+        if nests:
+            return values
+        cells = pa.array(values).to_pylist()
+        text = [v if v is None else json.dumps(v, ensure_ascii=False, default=str) for v in cells]
+        return pd.Series(text, values.index, "str")
     values = dtypes.unwrapped(values)
     if isinstance(values.dtype, pd.CategoricalDtype):
         return values.cat.rename_categories(dtypes.plain)

@@ -41,7 +41,12 @@ def impute(
     shared.check_output(out, model_file, data, force=force)
     model = shared.load(model_file, device)
     rows, _, source = shared.read(data, model=model, **reading)
-    if source is not None and not datafiles.form_of(out) and model.schema.columns:
+    if (
+        source
+        and isinstance(rows, pd.DataFrame)
+        and not datafiles.form_of(out)
+        and model.schema.columns
+    ):
         rows = rows.drop(columns=source.unused(shared.hints_of(model)["names"]), errors="ignore")
     text = isinstance(rows, pd.DataFrame) and any(kind.kind not in "biuf" for kind in rows.dtypes)
     output.check_format(model, out, (draws * len(rows), *model.shape), text=text)

@@ -58,12 +58,17 @@ def score(
     estimate = probgen.Estimate(
         **results[0] | {key: shards.concat([r[key] for r in results]) for key in fields}
     )
-    value = estimate.value.double()
+    seen = estimate.value.new_zeros(len(estimate.value)) + estimate.gaps < estimate.dim
+    if not seen.any():
+        raise ValueError(f"{data} has no value in any column of the model.")
+    if not seen.all():
+        click.echo(f"Gave no score to {int((~seen).sum())} rows that have no modelled value.")
+    value = estimate.value.double()[seen]
     # The variance over rows already includes each row's Monte Carlo error.
-    error = value.std() / len(value) ** 0.5 if len(value) > 1 else estimate.stderr[0]
+    error = value.std() / len(value) ** 0.5 if len(value) > 1 else estimate.stderr[seen][0]
     click.echo(
         f"{METHODS[estimate.method]}: {value.mean():.4f} nats per row, standard "
-        f"error {error:.4f}; {estimate.bits_per_dim.mean():.4f} bits per dimension."
+        f"error {error:.4f}; {estimate.bits_per_dim[seen].mean():.4f} bits per dimension."
     )
     if estimate.doubtful:
         click.echo(
@@ -71,11 +76,16 @@ def score(
         )
     if out is not None:
         table = pd.DataFrame({"log_likelihood": estimate.value, "stderr": estimate.stderr})
+        table.loc[~seen.numpy()] = float("nan")
         if source is not None and isinstance(rows, pd.DataFrame):
             # An empty row gets an empty score, so that the rest line up.
             table = table.set_axis(rows.index).reindex(source.cells.index)
             if datafiles.form_of(out):
-                used = shared.hints_of(model)["names"] if model.schema.columns else list(rows)
+                used = (
+                    shared.hints_of(model)["names"]
+                    if model.schema.columns
+                    else list(map(str, rows))
+                )
                 table = _beside(source.cells[source.unused(used)], table)
         datafiles.write(out, table)
 

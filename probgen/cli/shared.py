@@ -1,6 +1,7 @@
 """The options and checks that the commands share."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,9 @@ lazy import probgen
 lazy from probgen.api.base import Family
 lazy from probgen.cli import datafiles
 lazy from probgen.cli.datafiles import Contents
+lazy from probgen.cli.tables.source import Source
 lazy from probgen.data.columns import Column
-lazy from probgen.data.parsing import key
+lazy from probgen.data.parsing import BadDate, key
 lazy from probgen.runtime.devices import choose_device
 lazy from probgen.runtime.distributed import join
 lazy from probgen.storage.files import check_writable
@@ -112,6 +114,8 @@ def read(path: Path, model: Family | None = None, **hints: Any) -> Contents:
     if model is not None:
         hints |= hints_of(model)
     contents = datafiles.read(path, datafiles.Hints(**hints))
+    if contents.source is not None and contents.source.lines is not None:
+        click.get_current_context().with_resource(_with_lines(path, contents.source))
     if join().is_rank_zero:
         n, *shape = contents.rows.shape or (0,)
         what = (
@@ -122,6 +126,17 @@ def read(path: Path, model: Family | None = None, **hints: Any) -> Contents:
         report = f"Read {path}: {n} row{'s' * (n != 1)} of {what}."
         click.echo("\n".join([report, *contents.notes]), err=True)
     return contents
+
+
+@contextmanager
+def _with_lines(path: Path, source: Source) -> Iterator[None]:
+    """Say where in the file a date stands that the rest of the command refuses."""
+    try:
+        yield
+    except BadDate as bad:
+        cells = source.cells[bad.column].astype(str).str.strip()
+        line = source.lines[(cells == bad.text).argmax()]
+        raise ValueError(f"Line {line} of {path}: {bad}") from None
 
 
 def load(path: Path, device: str | None) -> Family:

@@ -59,7 +59,7 @@ def infer(
         left_out[str(name)] = identifiers.IDENTIFIER
         del kinds[name]
 
-    group = identifiers.choose_groups(frame, left_out) if groups is None else None
+    group = identifiers.choose_groups(frame, left_out, dates) if groups is None else None
     groups = groups if group is None else frame[group]
     groups = None if groups is None else read_groups(groups, frame, len(frame))
     columns, persons = [], kinds and Persons.of(frame[list(kinds)], groups)

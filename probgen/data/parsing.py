@@ -27,6 +27,17 @@ _CLOCKS = [
 _SHORT_YEARS = [f"%{a}{mark}%{b}{mark}%y" for a, b in ("dm", "md", "db") for mark in "/.- "]
 
 
+class BadDate(ValueError):
+    """Text that is no date, or could be either of two. A file's reader can tell its line."""
+
+    def __init__(self, column: Any, text: str, message: str) -> None:
+        super().__init__(message)
+        self.column, self.text = column, text
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BadDate, (self.column, self.text, str(self))
+
+
 def key(label: Any) -> str:
     """Return what all spellings of a label, or of a column's name, have in common."""
     if isinstance(label, float) and label.is_integer():
@@ -87,22 +98,30 @@ def spelling(values: pd.Series, likely: str | None = None) -> str:
     if not complete:
         best = max(read.values(), key=lambda dates: dates.count(), default=None)
         odd = (text if best is None else text[best.isna()]).iloc[0]
-        raise ValueError(
+        raise BadDate(
+            values.name,
+            odd,
             f"The column {values.name!r} holds {odd!r}, which is no date, or is not written as the "
-            "others are. Write them all as 2024-12-31."
+            "others are. Write them all as 2024-12-31.",
         )
     first, *others = complete
     if first != likely and (rivals := [f for f in others if not read[f].equals(read[first])]):
-        raise ValueError(
-            f"In the column {values.name!r}, {text[read[first] != read[rivals[0]]].iloc[0]!r} may "
-            f"have its day or its month first. Give it the type date:{first} or date:{rivals[0]}."
+        odd = text[read[first] != read[rivals[0]]].iloc[0]
+        raise BadDate(
+            values.name,
+            odd,
+            f"In the column {values.name!r}, {odd!r} may "
+            f"have its day or its month first. Give it the type date:{first} or date:{rivals[0]}.",
         )
     ahead = read[first].dt.year > pd.Timestamp.now().year + 1
     if first != likely and "%y" in first and ahead.any():
-        raise ValueError(
-            f"In the column {values.name!r}, {text[ahead].iloc[0]!r} may lie in either century. "
+        odd = text[ahead].iloc[0]
+        raise BadDate(
+            values.name,
+            odd,
+            f"In the column {values.name!r}, {odd!r} may lie in either century. "
             f"Write its years with four digits, or give it the type date:{first} to read 69 to 99 "
-            "as 1969 to 1999, and 00 to 68 as 2000 to 2068."
+            "as 1969 to 1999, and 00 to 68 as 2000 to 2068.",
         )
     return first
 

@@ -16,7 +16,11 @@ from probgen.data.persons import Persons
 lazy from probgen.data.dtypes import READERS
 lazy from probgen.data.inferring import common_integer_column, infer, integer_column
 
-_AS_GROUPS = ", which gives the rows' groups"
+_AS_GROUPS = "; gives the rows' groups"
+_GROUPED = (
+    "Took rows that agree in the column %r for one person's, so a label needs five of its values "
+    "to be kept. If it names no persons, %s."
+)
 _POOLED = (
     "Pooled the values of the column %r that fewer than five rows or groups hold, in %.2g%% of its "
     "cells. They are neither stored nor drawn. To keep them, give it the type %s."
@@ -28,7 +32,7 @@ class Table:
     """The columns that a model has, and the names of those left out, each with the reason.
 
     Attributes:
-        group: The name of an identifier that repeats, and so stands for the rows' groups.
+        group: The name of an identifier or a birthday that repeats, and gives the rows' groups.
     """
 
     columns: list[Column]
@@ -101,17 +105,18 @@ class Table:
         log = logging.getLogger("probgen").warning
         for name, reason in self.left_out.items():
             if reason != "ignored":
-                log("Left out the column %r: %s.", name, reason + _AS_GROUPS * (name == self.group))
+                log("Left out the column %r: %s.", name, reason)
+        if self.group is not None:
+            kept = self.group not in self.left_out
+            log(_GROUPED, self.group, "pass other groups" if kept else "give it a type")
         for c in self.columns:
             if c.pooled:
                 log(_POOLED, c.name, 100 * c.pooled, "ordinal" if c.levels else "categorical")
 
     def __str__(self) -> str:
         lines = [(str(c.name), f"{c}{', with gaps' * c.gaps}") for c in self.columns]
-        lines += [
-            (name, f"left out: {reason}{_AS_GROUPS * (name == self.group)}")
-            for name, reason in self.left_out.items()
-        ]
+        lines += [(name, f"left out: {reason}") for name, reason in self.left_out.items()]
+        lines = [(name, facts + _AS_GROUPS * (name == self.group)) for name, facts in lines]
         width = max(len(name) for name, _ in lines)
         return "\n".join(f"{name:{width}}  {facts}" for name, facts in lines)
 

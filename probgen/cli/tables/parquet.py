@@ -39,11 +39,12 @@ def read(path: Path) -> tuple[Source, pd.DataFrame]:
     labelled = [name for name in index if name in table.column_names]
     rows = frame.reset_index(drop=True)
     rows.columns = [name for name in table.column_names if name not in labelled]
-    for name in rows:
-        if (
-            pa.types.is_integer(table[name].type) and table[name].null_count
-        ):  # Else they are floats.
-            rows[name] = dtypes.unwrapped(pd.Series(pd.arrays.ArrowExtensionArray(table[name])))
+    for name in rows:  # pandas makes floats of integers that have gaps, within lists too.
+        kind, exact = table[name].type, pd.Series(pd.arrays.ArrowExtensionArray(table[name]))
+        if pa.types.is_nested(kind):
+            rows[name] = exact
+        elif pa.types.is_integer(kind) and table[name].null_count:
+            rows[name] = dtypes.unwrapped(exact)
     cells = rows.copy(deep=False)
     for name in reversed(labelled):
         cells.insert(0, name, pd.arrays.ArrowExtensionArray(table[name]))
@@ -63,6 +64,8 @@ def write(file: BinaryIO, table: Any) -> None:
         table = pa.Table.from_pandas(
             table.astype(dict.fromkeys(mixed, "string")), preserve_index=False
         )
+        if any(map(pa.types.is_nested, table.schema.types)):  # pandas cannot read its note on them.
+            table = table.replace_schema_metadata()
     pyarrow.parquet.write_table(table, file)
 
 

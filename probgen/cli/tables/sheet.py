@@ -62,6 +62,10 @@ def write(file: BinaryIO, frame: pd.DataFrame, formats: Mapping[str, str]) -> No
         # A sheet has no time zones, and keeps 15 digits.
         long = values.dtype.kind in "iu" and bool((values.abs() >= 10**15).any())
         values = values.astype("string") if long or hasattr(values.dtype, "tz") else values
+        if values.dtype.name.lower() == "float32":  # So that 4.2 does not become 4.19999981.
+            values = pd.Series(
+                values.to_numpy(np.float32, na_value=np.nan).astype(str).astype(float)
+            )
         for i, value in enumerate([name, *values.astype(object).where(values.notna(), None)], 1):
             if value is not None:
                 _put(book.active.cell(i, j), value, formats.get(str(name), "General"))
