@@ -169,6 +169,13 @@ def test_ordinary_labels_and_amounts_are_kept(values):
     assert Table.infer(frame).names == list(frame)
 
 
+def test_rows_with_one_context_are_not_one_person():
+    town = np.arange(600) % 20
+    given = pd.DataFrame({"town": [f"t{i}" for i in town], "height": np.sin(town)})
+    for data in (staff(), staff()[["salary"]].to_numpy()):
+        assert len(probgen.Mixture.from_data(data, given).contexts.table.columns[0].labels) == 20
+
+
 def test_numbers_are_known_by_a_name_that_only_a_key_has():
     who, long = np.arange(600) // 24, np.random.default_rng(0).integers(10**9, 10**10, 600)
     table = Table.infer(staff().assign(patient=who, patients=who, acct=long, revenue=long))

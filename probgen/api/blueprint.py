@@ -51,9 +51,11 @@ def regroup(model: Chain, data: Any, context: Any, groups: Any) -> None:
     table, given = old, old_given
     if old is not None and column_names(data):
         table = old.regrouped(data, groups, context=False)
+        groups = table.persons_in(data, groups)
     elif old is not None and not model.schema.columns:
         table = integer_table(data, groups) or old
-    if old_given is not None and (frame := as_frame(context, old_given.names)) is not None:
+    frame = old_given and as_frame(context, old_given.names)
+    if old_given is not None and frame is not None and len(frame) == len(groups):
         given = old_given.regrouped(frame, groups, context=True)
     sizes = [
         (t and len(t.columns), g and width_of(g)) for t, g in ((old, old_given), (table, given))

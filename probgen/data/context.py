@@ -177,7 +177,9 @@ def infer_table(context: Any, types: Any, groups: Any) -> Table | None:
     return (
         None
         if plain and not types
-        else Table.infer(frame, types, context=True, groups=groups if len(frame) > 1 else None)
+        else Table.infer(
+            frame, types, context=True, groups=groups if np.shape(groups) == (len(frame),) else None
+        )
     )
 
 

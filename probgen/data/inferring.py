@@ -62,9 +62,10 @@ def infer(
     group = identifiers.choose_groups(frame, left_out, dates) if groups is None else None
     groups = groups if group is None else frame[group]
     groups = None if groups is None else read_groups(groups, frame, len(frame))
-    columns, persons = [], kinds and Persons.of(frame[list(kinds)], groups)
+    # Rows that are given the same context are no copies for that.
+    columns, persons = [], Persons.of(frame[[] if context else list(kinds)], groups)
     for original, (name, values) in zip(originals, frame.items(), strict=True):
-        if persons and name in kinds:
+        if name in kinds:
             kind, details, inferred = kinds[name]
             with _naming(values, left_out):
                 column = describe(

@@ -20,8 +20,8 @@ class Persons(NamedTuple):
     least: int = MIN_PERSONS  # How many a stored value needs. Among fewer, none can be hidden.
 
     @classmethod
-    def of(cls, frame: pd.DataFrame, groups: np.ndarray | None = None) -> Self:
-        """Find copies by these columns. Groups are numbered, and count if there are enough."""
+    def of(cls, frame: pd.DataFrame, groups: np.ndarray | None) -> Self:
+        """Find copies by these columns, if any. Groups are numbered, and count if enough."""
         numeric = [values.dtype.kind in "biuf" for _, values in frame.items()]
         x = np.empty(frame.shape)
         for j, (_, values) in enumerate(frame.items()):
@@ -33,7 +33,9 @@ class Persons(NamedTuple):
         def read(places: np.ndarray) -> tuple[Tensor, None]:
             return torch.from_numpy(x[places]), None
 
-        ids = design.originals(read, len(x), x.shape[1], ~torch.tensor(numeric, device="cpu"))
+        ids = np.arange(len(x))
+        if numeric:
+            ids = design.originals(read, len(x), x.shape[1], ~torch.tensor(numeric, device="cpu"))
         if groups is not None and len(np.unique(groups)) >= MIN_PERSONS:
             ids = design.merged(groups, ids)
         return cls(ids, MIN_PERSONS if len(np.unique(ids)) >= MIN_PERSONS else 0)
