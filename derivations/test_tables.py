@@ -234,3 +234,15 @@ def test_a_few_gaps_are_drawn_as_conditioning_the_covariance_gives(rng):
             error = values.std(0) / n**0.5
             assert (error < 0.02 * (1 + np.abs(second).max(initial=0))).all()
             assert (np.abs(values.mean(0) - exact) < 5 * error).all()
+
+
+@claim("T4")
+@given(seeds)
+def test_a_gap_with_no_spread_is_its_regression_and_an_interval_beside_it_is_no_point(rng):
+    (weights, means, covariances), x = random_mixture(rng, 1, 4), rng.normal(size=4)
+    lower, upper = np.r_[-np.inf, x[1:]], np.r_[np.inf, x[1:]]
+    slopes = np.linalg.solve(covariances[0, 1:, 1:], covariances[0, 1:, 0])
+    points, _ = draws((weights, means, 1e-11 * covariances), lower, upper, 1)
+    assert points[0, 0] == pytest.approx(means[0, 0] + (x - means[0])[1:] @ slopes, abs=1e-4)
+    points, _ = draws((weights, means, covariances), lower, upper + np.eye(4)[1], 2)
+    assert points[0, 1] != points[1, 1]
