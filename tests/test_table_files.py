@@ -237,3 +237,17 @@ def test_a_sheet_that_is_too_wide_is_refused_both_ways(tmp_path):
         datafiles.write(tmp_path / "out.xlsx", pd.DataFrame([range(16_385)]))
     with pytest.raises(ValueError, match="a sheet holds 16384"):
         sheet_of(tmp_path / "in.xlsx", [range(16_385)] * 2)
+
+
+def test_a_sheets_padded_codes_read_as_they_are_shown_and_go_back_as_they_were(tmp_path):
+    book, path = openpyxl.Workbook(), tmp_path / "in.xlsx"
+    for row in (["zip", "x"], [123, 1], [12001, 2]):
+        book.active.append(row)
+    for cell in book.active["A"]:
+        cell.number_format = "00000"
+    book.save(path)
+    rows, _, source = datafiles.read(path, datafiles.Hints())
+    assert rows.zip.tolist() == ["00123", "12001"]
+    datafiles.write(path, filling.completed(source, rows, [rows], "sheet"), like=source)
+    cell = openpyxl.load_workbook(path).active["A2"]
+    assert (cell.value, cell.number_format) == (123, "00000")

@@ -1,5 +1,6 @@
 """Excel's sheets, in and out. Cells keep their types."""
 
+import re
 from collections.abc import Mapping
 from contextlib import closing
 from datetime import datetime
@@ -17,6 +18,7 @@ from probgen.cli.tables.source import ErrorValue, Hints, Source
 
 MAX_ROWS, MAX_COLUMNS, MAX_CHARACTERS = (1 << 20) - 1, 1 << 14, (1 << 15) - 1
 MAX_CELLS = 1 << 28
+_PADDED = re.compile("0{3,15}")  # The format that shows a code, such as a postcode, with its zeros.
 
 
 def read(path: Path, hints: Hints, notes: list[str]) -> Source:
@@ -35,7 +37,7 @@ def read(path: Path, hints: Hints, notes: list[str]) -> Source:
         raise ValueError(f"it exceeds the limit of {MAX_CELLS} cells. Use a .csv file")
     grid = np.full((height, width), None, object)
     for (i, j), cell in filled.items():
-        grid[i - 1, j - 1] = ErrorValue(cell.value) if cell.data_type == "e" else cell.value
+        grid[i - 1, j - 1] = _value(cell)
     head = grid[start : start + layout.PREVIEW]
     preview = [["" if v is None else str(v).strip() for v in row] for row in head]
     first, names = layout.find(preview, start, hints, notes)
@@ -72,8 +74,18 @@ def write(file: BinaryIO, frame: pd.DataFrame, formats: Mapping[str, str]) -> No
     book.save(file)
 
 
+def _value(cell: Any) -> Any:
+    if cell.data_type == "e":
+        return ErrorValue(cell.value)
+    if type(cell.value) is int and cell.value >= 0 and _PADDED.fullmatch(cell.number_format):
+        return str(cell.value).zfill(len(cell.number_format))
+    return cell.value
+
+
 def _put(cell: Any, value: Any, number_format: str) -> None:
     value = value.item() if isinstance(value, np.number | np.bool_) else value
+    if isinstance(value, str) and _PADDED.fullmatch(number_format) and value.isdecimal():
+        value = int(value) if len(value) == len(number_format) else value
     zoned = isinstance(value, datetime) and value.tzinfo
     if zoned or not isinstance(value, openpyxl.cell.cell.KNOWN_TYPES) or value in (np.inf, -np.inf):
         value = str(value)
