@@ -54,7 +54,7 @@ def regroup(model: Chain, data: Any, context: Any, groups: Any) -> None:
         groups = table.persons_in(data, groups)
     elif old is not None and not model.schema.columns:
         table = integer_table(data, groups) or old
-    frame = old_given and as_frame(context, old_given.names)
+    frame = as_frame(context, old_given.names) if old_given else None
     if old_given is not None and frame is not None and len(frame) == len(groups):
         given = old_given.regrouped(frame, groups, context=True)
     sizes = [
